@@ -1,0 +1,239 @@
+// Point-to-point messages on the control communicator, and what they tell of the other ranks.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <hvcore/backends/mpi/runtime.hpp>
+#include <hvcore/support/bytes.hpp>
+
+namespace hvcore::detail::mpi {
+
+/// A message in transit and its bytes. MPI cannot reliably take a message back, so one that is
+/// destroyed unfinished leaves its bytes to MPI for good.
+class parcel {
+ public:
+  parcel() = default;
+  parcel(parcel&& other) noexcept
+      : bytes_(std::move(other.bytes_)),
+        request_(std::exchange(other.request_, MPI_REQUEST_NULL)) {}
+  parcel& operator=(parcel&&) = delete;
+
+  ~parcel() {
+    int done = 0;
+    if (request_ != MPI_REQUEST_NULL) {
+      MPI_Test(&request_, &done, MPI_STATUS_IGNORE);
+    }
+    if (request_ != MPI_REQUEST_NULL) {
+      MPI_Request_free(&request_);
+      static_cast<void>(bytes_.release());  // NOLINT(bugprone-unused-return-value)
+    }
+  }
+
+  std::vector<std::byte>& bytes() { return *bytes_; }
+  bool is_done() { return request_ == MPI_REQUEST_NULL || has_completed(request_); }
+
+  void send(int rank, int tag, MPI_Comm comm) {
+    const auto size = static_cast<int>(bytes_->size());
+    check(MPI_Isend(bytes_->data(), size, MPI_BYTE, rank, tag, comm, &request_), "MPI_Isend");
+  }
+
+  void receive(MPI_Message& message, const MPI_Status& status) {
+    int size = 0;
+    check(MPI_Get_count(&status, MPI_BYTE, &size), "MPI_Get_count");
+    bytes_->resize(static_cast<std::size_t>(size));
+    check(MPI_Imrecv(bytes_->data(), size, MPI_BYTE, &message, &request_), "MPI_Imrecv");
+  }
+
+ private:
+  std::unique_ptr<std::vector<std::byte>> bytes_ = std::make_unique<std::vector<std::byte>>();
+  MPI_Request request_ = MPI_REQUEST_NULL;
+};
+
+/// Carries control messages between partners, and the rare notices that go to every rank.
+///
+/// All ranks count the same steps, one for each exchange or transfer. A notice names the step at
+/// which its sender stood, so that it does not fail a step that the sender saw through.
+class post {
+ public:
+  explicit post(comm_handle comm)
+      : comm_(std::move(comm)),
+        rank_(comm_.rank()),
+        seen_at_(static_cast<std::size_t>(comm_.size()), 0) {}
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(seen_at_.size()); }
+
+  void finish_step() { ++step_; }
+
+  void send(parcel& message, int partner) { message.send(partner, control_tag, comm_.get()); }
+
+  /// Starts to receive the next control message from `partner`, if it has come.
+  bool try_receive(parcel& message, int partner) {
+    // Probing for any tag keeps a partner's last message ahead of its goodbye.
+    while (std::optional<probe> next = try_probe(partner, MPI_ANY_TAG)) {
+      if (next->status.MPI_TAG == control_tag) {
+        message.receive(next->message, next->status);
+        return true;
+      }
+      read_notice(*next);
+    }
+    if (std::find(departed_.begin(), departed_.end(), partner) != departed_.end()) {
+      check_notices();
+      rank_left(partner).raise();
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool has_mail() const {
+    int found = 0;
+    check(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_.get(), &found, MPI_STATUS_IGNORE),
+          "MPI_Iprobe");
+    return found != 0 || !departed_.empty();
+  }
+
+  /// Throws if a rank has given up on the current step.
+  void check_notices() {
+    while (std::optional<probe> next = try_probe(MPI_ANY_SOURCE, notice_tag)) {
+      read_notice(*next);
+    }
+    if (heard_ && heard_at_ <= step_) {
+      heard_->raise();
+    }
+  }
+
+  /// Call while waiting in a step: if another rank wants to know who is here, says so.
+  void answer_roll_call() {
+    if (roll_call_at_ == step_) {
+      announce_presence();
+    }
+  }
+
+  /// The ranks that do not answer at the current step. This takes a moment, and a message from
+  /// each rank to every other, which only a stall justifies.
+  [[gnu::cold]] std::vector<int> call_roll() {
+    announce_presence();
+    for (int turn = 0; turn < 100; ++turn) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      check_notices();
+    }
+    std::vector<int> absent;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (seen_at_[static_cast<std::size_t>(rank)] != step_) {
+        absent.push_back(rank);
+      }
+    }
+    return absent;
+  }
+
+  /// Tells everyone of `notice`, if there is one that they have not heard, and says goodbye to
+  /// `partners`. Waits for nobody.
+  [[gnu::cold]] void leave(const failure* notice, const std::vector<int>& partners) {
+    while (std::optional<probe> next = try_probe(MPI_ANY_SOURCE, MPI_ANY_TAG)) {
+      read_notice(*next);  // MPI libraries complain of messages that nobody received.
+    }
+    if (notice != nullptr && !heard_) {
+      std::string record;
+      write_failure(record, {notice->kind, notice->rank, notice->what.substr(0, longest_notice)});
+      notify_all(record);
+    }
+    // Goodbyes have no bytes, so they can finish on their own after this object is gone.
+    for (const int partner : partners) {
+      MPI_Request request = MPI_REQUEST_NULL;
+      MPI_Isend(nullptr, 0, MPI_BYTE, partner, goodbye_tag, comm_.get(), &request);
+      MPI_Request_free(&request);
+      if (std::find(departed_.begin(), departed_.end(), partner) == departed_.end()) {
+        MPI_Irecv(nullptr, 0, MPI_BYTE, partner, goodbye_tag, comm_.get(), &request);
+        MPI_Request_free(&request);
+      }
+    }
+  }
+
+ private:
+  static constexpr int control_tag = 1;
+  static constexpr int notice_tag = 2;
+  static constexpr int goodbye_tag = 3;
+
+  /// Short enough to be sent eagerly, without any help from a sender that may be gone.
+  static constexpr std::size_t longest_notice = 3000;
+
+  struct probe {
+    MPI_Message message;
+    MPI_Status status;
+  };
+
+  [[nodiscard]] std::optional<probe> try_probe(int source, int tag) const {
+    probe next{};
+    int found = 0;
+    check(MPI_Improbe(source, tag, comm_.get(), &found, &next.message, &next.status),
+          "MPI_Improbe");
+    return found != 0 ? std::optional(next) : std::nullopt;
+  }
+
+  /// A notice is a step, then a failure or, to say "I am here", nothing.
+  [[gnu::cold]] void read_notice(probe& next) {
+    parcel message;
+    message.receive(next.message, next.status);
+    const int sender = next.status.MPI_SOURCE;
+    if (next.status.MPI_TAG == goodbye_tag) {
+      departed_.push_back(sender);
+    }
+    const auto has_arrived = [&] { return message.is_done(); };
+    const spin_policy briefly{.budget = std::chrono::milliseconds(100), .yields = true};
+    if (next.status.MPI_TAG != notice_tag || !spin_until(briefly, has_arrived)) {
+      return;
+    }
+    record_reader record(
+        {reinterpret_cast<const char*>(message.bytes().data()), message.bytes().size()});
+    const auto step = record.read_value<std::uint64_t>();
+    if (record.empty()) {
+      seen_at_[static_cast<std::size_t>(sender)] = step;
+      roll_call_at_ = std::max(roll_call_at_, step);
+    } else if (!heard_ || step < heard_at_) {
+      heard_ = read_failure(record);
+      heard_at_ = step;
+    }
+  }
+
+  [[gnu::cold]] void announce_presence() {
+    if (std::exchange(seen_at_[static_cast<std::size_t>(rank_)], step_) != step_) {
+      notify_all({});
+    }
+  }
+
+  [[gnu::cold]] void notify_all(std::string_view body) {
+    if (std::all_of(notices_.begin(), notices_.end(), [](parcel& p) { return p.is_done(); })) {
+      notices_.clear();
+    }
+    std::string record;
+    write_value(record, step_);
+    const const_bytes bytes = std::as_bytes(std::span(record += body));
+    for (int rank = 0; rank < size(); ++rank) {
+      if (rank != rank_) {
+        parcel& message = notices_.emplace_back();
+        message.bytes().assign(bytes.begin(), bytes.end());
+        message.send(rank, notice_tag, comm_.get());
+      }
+    }
+  }
+
+  comm_handle comm_;
+  int rank_;
+  std::uint64_t step_ = 1;
+  std::vector<std::uint64_t> seen_at_;  // By rank: the last step at which it said it was there.
+  std::uint64_t roll_call_at_ = 0;
+  std::optional<failure> heard_;
+  std::uint64_t heard_at_ = 0;
+  std::vector<int> departed_;
+  std::vector<parcel> notices_;
+};
+
+}  // namespace hvcore::detail::mpi

@@ -1,0 +1,139 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <hvcore/backend.hpp>
+#include <hvcore/backends/shm/exchange.hpp>
+#include <hvcore/backends/shm/launch.hpp>
+#include <hvcore/backends/shm/movement.hpp>
+#include <hvcore/backends/shm/reducer.hpp>
+
+namespace hvcore {
+
+/// Ranks on one Linux host, through shared memory. Results are the same from run to run.
+/// The member functions are those of <hvcore/backend.hpp>, for the communicator to call.
+class shm_backend {
+ public:
+  /// The group that mpirun, srun, torchrun or the HVCORE_RANK, HVCORE_SIZE and HVCORE_JOB variables
+  /// describe; a group of one if none does.
+  shm_backend() : shm_backend(detail::group_from_environment()) {}
+
+  explicit shm_backend(shm_group group)
+      : shm_backend(std::move(group), std::make_shared<detail::shm::mapping_pool>()) {}
+
+  /// For spawn(), whose threads share a pool.
+  shm_backend(shm_group group, std::shared_ptr<detail::shm::mapping_pool> pool)
+      : group_(std::move(group)), pool_(std::move(pool)) {
+    detail::check(group_);
+  }
+
+  [[gnu::cold]] backend_properties connect(const backend_context& context) {
+    watch_ = &context.watch;
+    if (!team_) {
+      form_team(context.watch, {});
+    }
+    parts_ = std::make_unique<parts>(*team_, context);
+    const auto ranks = static_cast<std::size_t>(group_.size);
+    return {.place = {.rank = group_.rank,
+                      .size = group_.size,
+                      .local_rank = group_.rank,
+                      .local_size = group_.size},
+            .crowded = team_->is_crowded(),
+            .pack_size = 4096,
+            // Every rank reads every inline payload whole.
+            .inline_size = std::max<std::size_t>(4096 / ranks, 256)};
+  }
+
+  void start_exchange(const_bytes message) { parts_->control.start(message); }
+  exchange_result poll_exchange() { return parts_->control.poll(); }
+  [[nodiscard]] bool exchange_requested() const { return parts_->control.is_requested(); }
+  void idle(seconds limit) { parts_->control.idle(limit); }
+  void interrupt() { parts_->control.interrupt(); }
+  [[nodiscard]] std::vector<int> absent_ranks() const { return parts_->control.absent(); }
+
+  void broadcast(mutable_bytes data, int root) { detail::shm::broadcast(parts_->line, data, root); }
+
+  void allgather(const_bytes input, std::byte* output, std::span<const std::size_t> offsets) {
+    detail::shm::allgather(parts_->line, input, output, offsets);
+  }
+
+  void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
+                std::size_t largest) {
+    detail::shm::alltoall(parts_->line, sends, receives, largest);
+  }
+
+  void allreduce(const reduction& how, std::span<const segment> segments) {
+    parts_->sums.allreduce(how, segments);
+  }
+
+  void reducescatter(const reduction& how, std::span<const const_bytes> shards, std::byte* output) {
+    parts_->sums.reducescatter(how, shards, output);
+  }
+
+  [[gnu::cold]] shared_block allocate(std::size_t size) {
+    detail::shm::rendezvous meeting(next_job(0), group_.rank, group_.size, *watch_,
+                                    [this] { team_->check_all_present(); });
+    const detail::shm::region shared = make_region(std::move(meeting), size, *pool_);
+    shared.memory->advise(MADV_HUGEPAGE);
+    shared_block block{.memory = {shared.memory, shared.part(group_.rank)}};
+    for (int rank = 0; rank < group_.size; ++rank) {
+      block.peer_offsets.push_back(shared.part(rank) - shared.part(group_.rank));
+    }
+    return block;
+  }
+
+  [[gnu::cold]] shm_backend split(std::span<const int> members) {
+    const std::string job = next_job(members.empty() ? 0 : members.front());
+    if (members.empty()) {
+      return shm_backend(shm_group{});
+    }
+    const auto rank = std::find(members.begin(), members.end(), group_.rank) - members.begin();
+    shm_backend part({static_cast<int>(rank), static_cast<int>(members.size()), job}, pool_);
+    part.form_team(*watch_, [this] { team_->check_all_present(); });
+    return part;
+  }
+
+  void leave(const failure* notice) {
+    parts_->control.withdraw();
+    team_->leave(notice);
+  }
+
+ private:
+  struct parts {
+    parts(detail::shm::team& ranks, const backend_context& context)
+        : control(ranks), line(ranks, context.watch, context.settings.chunk_size), sums(line) {}
+
+    detail::shm::exchange control;
+    detail::shm::pipeline line;
+    detail::shm::reducer sums;
+  };
+
+  [[gnu::cold]] void form_team(const watchdog& watch, std::function<void()> check_health) {
+    team_ = std::make_unique<detail::shm::team>(
+        detail::shm::rendezvous(group_.job, group_.rank, group_.size, watch,
+                                std::move(check_health)),
+        *pool_);
+  }
+
+  /// A job name that the ranks led by `leader` arrive at together, and nobody else does.
+  std::string next_job(int leader) {
+    return detail::concat(team_->state(0).token, "/", ++meetings_, "/", leader);
+  }
+
+  shm_group group_;
+  std::shared_ptr<detail::shm::mapping_pool> pool_;
+  const watchdog* watch_ = nullptr;
+  std::uint64_t meetings_ = 0;
+  std::unique_ptr<detail::shm::team> team_;
+  std::unique_ptr<parts> parts_;
+};
+
+}  // namespace hvcore

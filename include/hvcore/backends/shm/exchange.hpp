@@ -1,0 +1,122 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include <hvcore/backend.hpp>
+#include <hvcore/backends/shm/team.hpp>
+#include <hvcore/support/buffer.hpp>
+
+namespace hvcore::detail::shm {
+
+/// The control exchange: each rank posts its message, and reads the others' where they lie.
+///
+/// Rounds alternate between two mailboxes. A rank reuses one two rounds later, having seen every
+/// rank post the round between, which none does before it has finished reading.
+class exchange {
+ public:
+  explicit exchange(team& ranks)
+      : team_(ranks), messages_(static_cast<std::size_t>(ranks.size())) {}
+
+  void start(const_bytes message) {
+    ++round_;
+    open_ = true;
+    arrived_ = 0;
+    last_arrival_ = -1;
+    mailbox& own = box(team_.rank(), round_);
+    // The others poll the first cache line, so write it last and all at once.
+    const std::size_t head = std::min(message.size(), cache_line - offsetof(mailbox, bytes));
+    copy_bytes(own.bytes.data() + head, message.data() + head, message.size() - head);
+    copy_bytes(own.bytes.data(), message.data(), head);
+    own.size = static_cast<std::uint32_t>(message.size());
+    team_.publish(own.round, round_);
+  }
+
+  exchange_result poll() {
+    for (; arrived_ < team_.size(); ++arrived_) {
+      if (!has_posted(arrived_, round_)) {
+        last_arrival_ = arrived_;
+        return {};
+      }
+      const mailbox& posted = box(arrived_, round_);
+      messages_[static_cast<std::size_t>(arrived_)] = {posted.bytes.data(), posted.size};
+    }
+    open_ = false;
+    return {messages_, last_arrival_};
+  }
+
+  [[nodiscard]] bool is_requested() const {
+    for (int rank = 0; rank < team_.size(); ++rank) {
+      if (has_posted(rank, round_ + 1)) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void idle(seconds limit) {
+    const std::uint32_t round = open_ ? round_ : round_ + 1;
+    const auto has_news = [&] {
+      return interrupted_.load() || (open_ ? all_have_posted() : is_requested());
+    };
+    const auto needs = [&](int rank) { return !has_posted(rank, round); };
+    const int awaited = open_ ? first_absent() : -1;
+    team_.sleep(awaited < team_.size() ? awaited : -1, limit, has_news, needs);
+    interrupted_.exchange(false);  // Reads the flag, so whatever led to it is seen after this.
+  }
+
+  void interrupt() {
+    // Either sleep() sees the flag after announcing itself, or wake() sees the announcement.
+    interrupted_.store(true);
+    team_.wake(team_.rank());
+  }
+
+  [[nodiscard, gnu::cold]] std::vector<int> absent() const {
+    return team_.ranks_where([&](int rank) { return !has_posted(rank, round_); });
+  }
+
+  /// Takes back a message whose round this rank will not see through, so that a late rank fails
+  /// with this one instead of finishing the round alone.
+  void withdraw() {
+    if (open_) {
+      box(team_.rank(), round_).round.store(round_ - 2);
+    }
+  }
+
+ private:
+  [[nodiscard]] mailbox& box(int rank, std::uint32_t round) const {
+    return team_.state(rank).mailboxes[round % 2];
+  }
+
+  [[nodiscard]] bool has_posted(int rank, std::uint32_t round) const {
+    return has_reached(box(rank, round).round, round);
+  }
+
+  [[nodiscard]] int first_absent() const {
+    int rank = arrived_;
+    while (rank < team_.size() && has_posted(rank, round_)) {
+      ++rank;
+    }
+    return rank;
+  }
+
+  /// Also notes the rank that is missing, which poll() may never see absent.
+  bool all_have_posted() {
+    const int missing = first_absent();
+    last_arrival_ = missing < team_.size() ? missing : last_arrival_;
+    return missing == team_.size();
+  }
+
+  team& team_;
+  std::uint32_t round_ = 0;
+  bool open_ = false;
+  int arrived_ = 0;  // Ranks below this have posted the open round.
+  int last_arrival_ = -1;
+  std::vector<const_bytes> messages_;
+  std::atomic<bool> interrupted_ = false;
+};
+
+}  // namespace hvcore::detail::shm

@@ -1,0 +1,85 @@
+// Memory that every rank maps, made of one equal part for each rank.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include <hvcore/backends/shm/rendezvous.hpp>
+#include <hvcore/platform/memory.hpp>
+
+namespace hvcore::detail::shm {
+
+/// Lets ranks that are threads of one process map each file once. They then see it at one address,
+/// which is what lets ThreadSanitizer check the protocol.
+class mapping_pool {
+ public:
+  [[gnu::cold]] std::shared_ptr<mapping> map(const file_descriptor& file, std::size_t size) {
+    struct stat status{};
+    if (::fstat(file.get(), &status) != 0) {
+      raise_errno("inspect shared memory");
+    }
+    if (static_cast<std::size_t>(status.st_size) != size) {
+      raise<mismatch_error>("shared memory has ", status.st_size, " bytes where ", size,
+                            " were expected; build all ranks with the same hvcore");
+    }
+    const std::lock_guard lock(mutex_);
+    entry* vacant = nullptr;
+    for (entry& each : entries_) {
+      std::shared_ptr<mapping> live = each.memory.lock();
+      if (live && each.inode == status.st_ino) {
+        return live;
+      }
+      vacant = live ? vacant : &each;
+    }
+    auto made = std::make_shared<mapping>(size, MAP_SHARED, file.get());
+    (vacant != nullptr ? *vacant : entries_.emplace_back()) = {status.st_ino, made};
+    return made;
+  }
+
+ private:
+  struct entry {
+    ino_t inode = 0;
+    std::weak_ptr<mapping> memory;
+  };
+
+  std::mutex mutex_;
+  std::vector<entry> entries_;
+};
+
+struct region {
+  file_descriptor file;
+  std::shared_ptr<mapping> memory;
+  std::size_t part_size = 0;
+
+  [[nodiscard]] std::byte* part(int rank) const {
+    return memory->data() + static_cast<std::size_t>(rank) * part_size;
+  }
+};
+
+/// Makes a region with at least `bytes` for each rank, who backs its own part with pages.
+/// `prepare(file, own part)` has run on every rank before any returns.
+[[gnu::cold]] inline region make_region(
+    rendezvous meeting, std::size_t bytes, mapping_pool& pool,
+    const std::function<void(const file_descriptor&, std::byte*)>& prepare = {}) {
+  const auto ranks = static_cast<std::size_t>(meeting.size());
+  check_fits_in_memory(ranks, bytes);
+  region made;
+  made.part_size = round_up(bytes == 0 ? 1 : bytes, page_size());
+  const auto create = [&] { return create_memory_file(ranks * made.part_size); };
+  const auto adopt = [&](const file_descriptor& file) {
+    made.memory = pool.map(file, ranks * made.part_size);
+    reserve_pages(file, static_cast<std::size_t>(meeting.rank()) * made.part_size, made.part_size);
+    if (prepare) {
+      prepare(file, made.part(meeting.rank()));
+    }
+  };
+  made.file = meeting.share(create, adopt);
+  return made;
+}
+
+}  // namespace hvcore::detail::shm

@@ -1,0 +1,520 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <hvcore/backend.hpp>
+#include <hvcore/engine/timeline/start.hpp>
+#include <hvcore/front/calls.hpp>
+#include <hvcore/front/membership.hpp>
+#include <hvcore/front/sources.hpp>
+#include <hvcore/front/sparse.hpp>
+#include <hvcore/fusion_buffer.hpp>
+#include <hvcore/request.hpp>
+
+namespace hvcore {
+
+/// One rank's end of a group. Move-only. Any thread may call it, and several at once.
+///
+/// Ranks match calls by name, in whatever order they make them; unnamed calls match by their order
+/// among unnamed calls. Each collective blocks, and has an `_async` form that returns a request.
+/// docs/api.md has the details.
+template <backend Backend>
+class communicator {
+  template <class T>
+  using value_t = std::remove_cv_t<T>;
+
+ public:
+  using backend_type = Backend;
+
+  /// Connects to the other ranks, all of which must construct theirs.
+  communicator()
+    requires std::default_initializable<Backend>
+      : communicator(Backend()) {}
+
+  explicit communicator(const config& settings)
+    requires std::default_initializable<Backend>
+      : communicator(Backend(), settings) {}
+
+  explicit communicator(Backend backend, const config& settings = {})
+      : communicator(std::move(backend), settings, {}) {
+    if (!settings.timeline.empty()) {
+      start_timeline(settings.timeline);
+    }
+  }
+
+  communicator(communicator&& other) noexcept = default;
+
+  communicator& operator=(communicator&& other) noexcept {
+    communicator previous(std::move(other));
+    engine_.swap(previous.engine_);
+    return *this;
+  }
+
+  /// As shutdown(). It does not wait for the other ranks.
+  ~communicator() {
+    shutdown(std::uncaught_exceptions() != 0 ? "an exception was propagating" : "");
+  }
+
+  /// False after a move, and for the result of a split() or subgroup() that left this rank out.
+  explicit operator bool() const { return engine_ != nullptr; }
+
+  [[nodiscard]] int rank() const { return engine().place().rank; }
+  [[nodiscard]] int size() const { return engine().place().size; }
+  [[nodiscard]] int local_rank() const { return engine().place().local_rank; }
+  [[nodiscard]] int local_size() const { return engine().place().local_size; }
+  [[nodiscard]] int cross_rank() const { return engine().place().cross_rank; }
+  [[nodiscard]] int cross_size() const { return engine().place().cross_size; }
+  [[nodiscard]] const config& settings() const { return engine().settings(); }
+  [[nodiscard]] statistics stats() const { return engine().stats(); }
+
+  /// Ends the communicator: pending and later calls throw usage_error here, and a rank that needs
+  /// this one gets a peer_error with the `reason`. Safe while other threads are making calls.
+  void shutdown(std::string_view reason = {}) noexcept {
+    if (engine_) {
+      engine_->shut_down(reason);
+    }
+  }
+
+  // ---- allreduce: every rank gets the reduction of all ranks' tensors ----
+
+  template <class T, class Space>
+  void allreduce(const tensor_view<T, Space>& tensor, const allreduce_options& options = {}) {
+    run(detail::calls::allreduce(detail::calls::reduced_in_place(tensor), options));
+  }
+
+  template <class T, class Space>
+  request allreduce_async(const tensor_view<T, Space>& tensor,
+                          const allreduce_options& options = {}) {
+    return start(detail::calls::allreduce(detail::calls::reduced_in_place(tensor), options));
+  }
+
+  template <class In, class InSpace, class Out, class OutSpace>
+  void allreduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
+                 const allreduce_options& options = {}) {
+    run(detail::calls::allreduce(input, output, options));
+  }
+
+  template <class In, class InSpace, class Out, class OutSpace>
+  request allreduce_async(const tensor_view<In, InSpace>& input,
+                          const tensor_view<Out, OutSpace>& output,
+                          const allreduce_options& options = {}) {
+    return start(detail::calls::allreduce(input, output, options));
+  }
+
+  // ---- reduce: only the root gets it; the other ranks' tensors and outputs are left alone ----
+
+  template <class T, class Space>
+  void reduce(const tensor_view<T, Space>& tensor, const reduce_options& options = {}) {
+    run(detail::calls::reduce(detail::calls::reduced_in_place(tensor), options));
+  }
+
+  template <class T, class Space>
+  request reduce_async(const tensor_view<T, Space>& tensor, const reduce_options& options = {}) {
+    return start(detail::calls::reduce(detail::calls::reduced_in_place(tensor), options));
+  }
+
+  template <class In, class InSpace, class Out, class OutSpace>
+  void reduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
+              const reduce_options& options = {}) {
+    run(detail::calls::reduce(input, output, options));
+  }
+
+  template <class In, class InSpace, class Out, class OutSpace>
+  request reduce_async(const tensor_view<In, InSpace>& input,
+                       const tensor_view<Out, OutSpace>& output,
+                       const reduce_options& options = {}) {
+    return start(detail::calls::reduce(input, output, options));
+  }
+
+  // ---- reducescatter: each rank gets the rows of it that shard_rows() gives ----
+
+  template <class T, class Space>
+  [[nodiscard]] tensor<value_t<T>> reducescatter(const tensor_view<T, Space>& input,
+                                                 const reducescatter_options& options = {}) {
+    return run(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
+               detail::tensor_source<value_t<T>>());
+  }
+
+  template <class T, class Space>
+  basic_request<tensor<value_t<T>>> reducescatter_async(const tensor_view<T, Space>& input,
+                                                        const reducescatter_options& options = {}) {
+    return start(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
+                 detail::tensor_source<value_t<T>>());
+  }
+
+  template <class T, class Space, output_for<value_t<T>> Output>
+  void reducescatter(const tensor_view<T, Space>& input, Output output,
+                     const reducescatter_options& options = {}) {
+    run(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
+        detail::output_source<value_t<T>, Output>(std::move(output)));
+  }
+
+  template <class T, class Space, output_for<value_t<T>> Output>
+  request reducescatter_async(const tensor_view<T, Space>& input, Output output,
+                              const reducescatter_options& options = {}) {
+    return start(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
+                 detail::output_source<value_t<T>, Output>(std::move(output)));
+  }
+
+  // ---- broadcast: every rank gets the root's tensor ----
+
+  template <class T, class Space>
+  void broadcast(const tensor_view<T, Space>& tensor, const broadcast_options& options = {}) {
+    run(detail::calls::broadcast(tensor, options));
+  }
+
+  template <class T, class Space>
+  request broadcast_async(const tensor_view<T, Space>& tensor,
+                          const broadcast_options& options = {}) {
+    return start(detail::calls::broadcast(tensor, options));
+  }
+
+  // ---- allgather: every rank gets all ranks' rows, in rank order; their numbers may differ ----
+
+  template <class T, class Space>
+  [[nodiscard]] tensor<value_t<T>> allgather(const tensor_view<T, Space>& input,
+                                             const allgather_options& options = {}) {
+    return run(detail::calls::allgather(detail::calls::input(input), options),
+               detail::tensor_source<value_t<T>>());
+  }
+
+  template <class T, class Space>
+  basic_request<tensor<value_t<T>>> allgather_async(const tensor_view<T, Space>& input,
+                                                    const allgather_options& options = {}) {
+    return start(detail::calls::allgather(detail::calls::input(input), options),
+                 detail::tensor_source<value_t<T>>());
+  }
+
+  template <class T, class Space, output_for<value_t<T>> Output>
+  void allgather(const tensor_view<T, Space>& input, Output output,
+                 const allgather_options& options = {}) {
+    run(detail::calls::allgather(detail::calls::input(input), options),
+        detail::output_source<value_t<T>, Output>(std::move(output)));
+  }
+
+  template <class T, class Space, output_for<value_t<T>> Output>
+  request allgather_async(const tensor_view<T, Space>& input, Output output,
+                          const allgather_options& options = {}) {
+    return start(detail::calls::allgather(detail::calls::input(input), options),
+                 detail::output_source<value_t<T>, Output>(std::move(output)));
+  }
+
+  // ---- alltoall: each rank sends consecutive rows to each rank ----
+
+  template <class T, class Space>
+  [[nodiscard]] alltoall_result<value_t<T>> alltoall(const tensor_view<T, Space>& input,
+                                                     const alltoall_options& options = {}) {
+    return run(detail::calls::alltoall(detail::calls::input(input), options),
+               detail::alltoall_source<value_t<T>>());
+  }
+
+  template <class T, class Space>
+  basic_request<alltoall_result<value_t<T>>> alltoall_async(const tensor_view<T, Space>& input,
+                                                            const alltoall_options& options = {}) {
+    return start(detail::calls::alltoall(detail::calls::input(input), options),
+                 detail::alltoall_source<value_t<T>>());
+  }
+
+  /// Returns how many rows came from each rank.
+  template <class T, class Space, output_for<value_t<T>> Output>
+  std::vector<std::size_t> alltoall(const tensor_view<T, Space>& input, Output output,
+                                    const alltoall_options& options = {}) {
+    return run(detail::calls::alltoall(detail::calls::input(input), options),
+               detail::splits_source<value_t<T>, Output>(std::move(output)));
+  }
+
+  template <class T, class Space, output_for<value_t<T>> Output>
+  basic_request<std::vector<std::size_t>> alltoall_async(const tensor_view<T, Space>& input,
+                                                         Output output,
+                                                         const alltoall_options& options = {}) {
+    return start(detail::calls::alltoall(detail::calls::input(input), options),
+                 detail::splits_source<value_t<T>, Output>(std::move(output)));
+  }
+
+  // ---- Groups: tensors of any types under one name, matched together and by position ----
+
+  void grouped_allreduce(const view_group& tensors, const allreduce_options& options = {}) {
+    run(detail::calls::allreduce(list_of(tensors), options));
+  }
+
+  request grouped_allreduce_async(const view_group& tensors,
+                                  const allreduce_options& options = {}) {
+    return start(detail::calls::allreduce(list_of(tensors), options));
+  }
+
+  void grouped_allreduce(const const_view_group& inputs, const view_group& outputs,
+                         const allreduce_options& options = {}) {
+    run(detail::calls::into(list_of(outputs), detail::calls::allreduce(list_of(inputs), options)));
+  }
+
+  request grouped_allreduce_async(const const_view_group& inputs, const view_group& outputs,
+                                  const allreduce_options& options = {}) {
+    return start(
+        detail::calls::into(list_of(outputs), detail::calls::allreduce(list_of(inputs), options)));
+  }
+
+  [[nodiscard]] std::vector<any_tensor> grouped_allgather(const const_view_group& inputs,
+                                                          const allgather_options& options = {}) {
+    return run(detail::calls::allgather(list_of(inputs), options), detail::group_source());
+  }
+
+  basic_request<std::vector<any_tensor>> grouped_allgather_async(
+      const const_view_group& inputs, const allgather_options& options = {}) {
+    return start(detail::calls::allgather(list_of(inputs), options), detail::group_source());
+  }
+
+  template <group_allocator Allocator>
+  void grouped_allgather(const const_view_group& inputs, Allocator allocator,
+                         const allgather_options& options = {}) {
+    run(detail::calls::allgather(list_of(inputs), options),
+        detail::group_allocator_source(std::move(allocator)));
+  }
+
+  template <group_allocator Allocator>
+  request grouped_allgather_async(const const_view_group& inputs, Allocator allocator,
+                                  const allgather_options& options = {}) {
+    return start(detail::calls::allgather(list_of(inputs), options),
+                 detail::group_allocator_source(std::move(allocator)));
+  }
+
+  [[nodiscard]] std::vector<any_tensor> grouped_reducescatter(
+      const const_view_group& inputs, const reducescatter_options& options = {}) {
+    return run(detail::calls::reducescatter(list_of(inputs), options), detail::group_source());
+  }
+
+  basic_request<std::vector<any_tensor>> grouped_reducescatter_async(
+      const const_view_group& inputs, const reducescatter_options& options = {}) {
+    return start(detail::calls::reducescatter(list_of(inputs), options), detail::group_source());
+  }
+
+  template <group_allocator Allocator>
+  void grouped_reducescatter(const const_view_group& inputs, Allocator allocator,
+                             const reducescatter_options& options = {}) {
+    run(detail::calls::reducescatter(list_of(inputs), options),
+        detail::group_allocator_source(std::move(allocator)));
+  }
+
+  template <group_allocator Allocator>
+  request grouped_reducescatter_async(const const_view_group& inputs, Allocator allocator,
+                                      const reducescatter_options& options = {}) {
+    return start(detail::calls::reducescatter(list_of(inputs), options),
+                 detail::group_allocator_source(std::move(allocator)));
+  }
+
+  // ---- sparse_allreduce: the sum or average of tensors of which each rank has a few rows ----
+
+  template <std::integral Index, class T>
+  [[nodiscard]] sparse_rows<value_t<Index>, value_t<T>> sparse_allreduce(
+      const tensor_view<Index>& indices, const tensor_view<T>& rows,
+      const sparse_allreduce_options& options = {}) {
+    return run(detail::sparse_call(indices, rows, options).get(),
+               detail::sparse_source<value_t<Index>, value_t<T>>(options));
+  }
+
+  template <std::integral Index, class T>
+  basic_request<sparse_rows<value_t<Index>, value_t<T>>> sparse_allreduce_async(
+      const tensor_view<Index>& indices, const tensor_view<T>& rows,
+      const sparse_allreduce_options& options = {}) {
+    return start(detail::sparse_call(indices, rows, options).get(),
+                 detail::sparse_source<value_t<Index>, value_t<T>>(options));
+  }
+
+  // ---- Byte strings, whose lengths only their senders know ----
+
+  /// Returns the root's `bytes`.
+  [[nodiscard]] std::string broadcast_bytes(std::string bytes,
+                                            const broadcast_options& options = {}) {
+    detail::bytes_source<std::string> source(rank() == options.root ? std::move(bytes) : "");
+    const detail::call call = detail::calls::broadcast_bytes(source.input(), options);
+    return run(call, std::move(source));
+  }
+
+  basic_request<std::string> broadcast_bytes_async(std::string bytes,
+                                                   const broadcast_options& options = {}) {
+    detail::bytes_source<std::string> source(rank() == options.root ? std::move(bytes) : "");
+    const detail::call call = detail::calls::broadcast_bytes(source.input(), options);
+    return start(call, std::move(source));
+  }
+
+  /// Returns each rank's `bytes`.
+  [[nodiscard]] std::vector<std::string> allgather_bytes(std::string bytes,
+                                                         const allgather_options& options = {}) {
+    detail::bytes_source<std::vector<std::string>> source(std::move(bytes));
+    const detail::call call = detail::calls::allgather_bytes(source.input(), options);
+    return run(call, std::move(source));
+  }
+
+  basic_request<std::vector<std::string>> allgather_bytes_async(
+      std::string bytes, const allgather_options& options = {}) {
+    detail::bytes_source<std::vector<std::string>> source(std::move(bytes));
+    const detail::call call = detail::calls::allgather_bytes(source.input(), options);
+    return start(call, std::move(source));
+  }
+
+  // ---- Synchronisation ----
+
+  /// Returns when every rank that has not joined has called it. Other requests may still be
+  /// pending.
+  void barrier(const call_options& options = {}) {
+    run(detail::calls::without_tensors(detail::collective::barrier, options));
+  }
+
+  request barrier_async(const call_options& options = {}) {
+    return start(detail::calls::without_tensors(detail::collective::barrier, options));
+  }
+
+  /// Says that this rank has run out of data. The others' collectives go on without it, until all
+  /// ranks have joined. Returns the last rank to join.
+  int join() { return run(detail::calls::join(), detail::join_source()); }
+
+  basic_request<int> join_async() { return start(detail::calls::join(), detail::join_source()); }
+
+  // ---- Set-up: collective, and matched like any other call ----
+
+  /// Every rank asks for the same number of bytes. Throws resource_error if any cannot have them.
+  [[nodiscard]] fusion_buffer<> make_fusion_buffer(std::size_t bytes,
+                                                   const call_options& options = {}) {
+    auto block = std::make_shared<shared_block>();
+    std::string details;
+    detail::write_property(details, "size", detail::concat(bytes));
+    set_up(detail::calls::without_tensors(detail::collective::make_fusion_buffer, options, details),
+           [&](detail::transfer_context& context) {
+             detail::succeed_or_fail_together(context, [&] { *block = link().allocate(bytes); });
+             engine_->add_fusion_buffer(block, bytes);
+           });
+    return {std::shared_ptr<std::byte>(block, block->memory.get()), bytes};
+  }
+
+  /// Ranks with the same `color` get a communicator of their own, in order of `key` and then of
+  /// rank. A rank with a negative color gets an empty one.
+  [[nodiscard]] communicator split(int color, int key = 0, const call_options& options = {})
+    requires splitting_backend<Backend>
+  {
+    return make_child(detail::calls::without_tensors(detail::collective::split, options),
+                      [&](detail::transfer_context& context) {
+                        return detail::ranks_of_color(context, color, key);
+                      });
+  }
+
+  /// Every rank passes the same ranks, in any order. Those get a communicator of their own, in
+  /// ascending order, and the others an empty one.
+  [[nodiscard]] communicator subgroup(std::vector<int> ranks, const call_options& options = {})
+    requires splitting_backend<Backend>
+  {
+    std::sort(ranks.begin(), ranks.end());
+    const std::string objection = detail::subgroup_objection(ranks, size());
+    const std::string details = objection.empty() ? detail::subgroup_details(ranks) : "";
+    detail::call call =
+        detail::calls::without_tensors(detail::collective::subgroup, options, details);
+    call.objection = objection;
+    return make_child(call, [&](const detail::transfer_context& context) {
+      const bool is_member = std::binary_search(ranks.begin(), ranks.end(), context.rank);
+      return is_member ? ranks : std::vector<int>();
+    });
+  }
+
+  /// Starts to write a Chrome trace of every rank, subgroups included, replacing the file.
+  /// Throws resource_error if any rank cannot write it.
+  void start_timeline(const std::string& path, const call_options& options = {}) {
+    std::string details;
+    detail::write_property(details, "path", detail::in_quotes(path));
+    set_up(detail::calls::without_tensors(detail::collective::start_timeline, options, details),
+           [&](detail::transfer_context& context) {
+             engine_->trace().flush(true);
+             detail::start_trace(context, *engine_->trace().ancestry().file, path);
+           });
+  }
+
+  /// The file is complete when this returns.
+  void stop_timeline(const call_options& options = {}) {
+    set_up(detail::calls::without_tensors(detail::collective::stop_timeline, options),
+           [&](detail::transfer_context& context) {
+             detail::succeed_or_fail_together(context, [&] {
+               engine_->trace().flush(true);
+               engine_->trace().ancestry().file->close();
+             });
+           });
+  }
+
+ private:
+  using transport = detail::transport_for<Backend>;
+
+  explicit communicator(std::nullptr_t) {}
+
+  communicator(Backend backend, const config& settings, detail::lineage ancestry)
+      : engine_(detail::engine::create(std::make_unique<transport>(std::move(backend)), settings,
+                                       std::move(ancestry))) {}
+
+  [[nodiscard]] detail::engine& engine() const {
+    if (!engine_) {
+      detail::raise<usage_error>("the communicator is empty: it has been moved from, or this rank ",
+                                 "is not in the subgroup");
+    }
+    return *engine_;
+  }
+
+  transport& link() { return static_cast<transport&>(engine_->link()); }
+
+  void run(const detail::call& call) { engine().run(call); }
+
+  template <class Source>
+  typename Source::result_type run(detail::call call, Source source) {
+    call.result = &source;
+    engine().run(call);
+    if (source.thrown) {
+      std::rethrow_exception(source.thrown);
+    }
+    return source.take();
+  }
+
+  request start(const detail::call& call) {
+    static_cast<void>(engine());
+    return {engine_, call, nullptr};
+  }
+
+  template <class Source>
+  basic_request<typename Source::result_type> start(detail::call call, Source source) {
+    static_cast<void>(engine());
+    auto kept = std::make_unique<Source>(std::move(source));
+    call.result = kept.get();
+    return {engine_, call, std::move(kept)};
+  }
+
+  template <class Action>
+  [[gnu::cold]] void set_up(const detail::call& call, Action action) {
+    run(call, detail::action_source(std::move(action)));
+  }
+
+  template <class FindMembers>
+  [[gnu::cold]] communicator make_child(const detail::call& call, FindMembers find_members) {
+    std::vector<int> members;
+    std::optional<Backend> part;
+    set_up(call, [&](detail::transfer_context& context) {
+      members = find_members(context);
+      detail::succeed_or_fail_together(context,
+                                       [&] { part.emplace(link().wrapped().split(members)); });
+    });
+    if (!part || members.empty()) {
+      return communicator(nullptr);
+    }
+    const detail::lineage& ancestry = engine_->trace().ancestry();
+    for (int& member : members) {
+      member = ancestry.root_rank(member);
+    }
+    return {std::move(*part), settings(), {ancestry.file, std::move(members)}};
+  }
+
+  std::shared_ptr<detail::engine> engine_;
+};
+
+}  // namespace hvcore

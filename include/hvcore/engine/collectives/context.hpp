@@ -1,0 +1,159 @@
+// What the runners of all collectives work with.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <span>
+#include <vector>
+
+#include <hvcore/engine/call.hpp>
+#include <hvcore/engine/operation.hpp>
+#include <hvcore/engine/transport.hpp>
+#include <hvcore/negotiation/mismatch.hpp>
+#include <hvcore/support/buffer.hpp>
+
+namespace hvcore::detail {
+
+struct transfer_context {
+  transfer_context(transport& backend_link, const backend_properties& connected,
+                   const config& settings)
+      : link(backend_link),
+        properties(connected),
+        rank(connected.place.rank),
+        self(static_cast<std::size_t>(rank)),
+        ranks(static_cast<std::size_t>(connected.place.size)),
+        fusion_size(std::min(settings.fusion_threshold, connected.transfer_size)),
+        average_over_joined(settings.average_over_joined),
+        sends(ranks),
+        receives(ranks),
+        offsets(ranks + 1) {}
+
+  [[nodiscard]] std::size_t contributor_count(const operation& op) const {
+    return op.contributors.empty() ? ranks : op.contributors.size();
+  }
+
+  [[nodiscard]] int averaged_ranks(const operation& op) const {
+    return static_cast<int>(average_over_joined ? ranks : contributor_count(op));
+  }
+
+  [[nodiscard]] reduce_rule rule_of(const operation& op) const {
+    const call_header& header = op.call.header;
+    const bool averages = header.op == reduce_op::average;
+    return {.op = averages ? reduce_op::sum : header.op,
+            .divisor = averages ? averaged_ranks(op) : 1,
+            .prescale = header.prescale,
+            .postscale = header.postscale};
+  }
+
+  /// Gathers the same number of bytes from every rank, in rank order.
+  void allgather_evenly(const_bytes own, std::byte* all) {
+    for (std::size_t index = 0; index <= ranks; ++index) {
+      offsets[index] = index * own.size();
+    }
+    link.allgather(own, all, offsets);
+  }
+
+  /// Keeps what sliced transfers need. Only Adasum and uncut strided tensors take more.
+  void trim_scratch() {
+    for (scratch_buffer* buffer : {&staging, &spare, &incoming}) {
+      buffer->release_beyond(properties.transfer_size + ranks * cache_line);
+    }
+  }
+
+  transport& link;
+  backend_properties properties;
+  int rank;
+  std::size_t self;  ///< `rank`, as an index.
+  std::size_t ranks;
+  std::size_t fusion_size;
+  bool average_over_joined;
+
+  /// What each rank attached to its control message for the batch in hand; empty if none did.
+  std::span<const const_bytes> attachments;
+  bool all_attached = false;
+
+  /// Set by a runner that reduced its batch in place in a fusion buffer.
+  bool was_mapped = false;
+
+  scratch_buffer staging;   ///< Tensors, packed.
+  scratch_buffer spare;     ///< A second copy, for one side of a conversion or exchange.
+  scratch_buffer incoming;  ///< Other ranks' contributions to this rank's shard.
+
+  // Arguments under construction, kept for their capacity.
+  std::vector<const_bytes> sends;
+  std::vector<mutable_bytes> receives;
+  std::vector<std::size_t> offsets;
+  std::vector<std::size_t> sizes;
+  std::vector<std::size_t> rows;
+  std::vector<segment> segments;
+  std::vector<const std::byte*> inputs;
+  std::vector<dot_products> products;
+};
+
+/// Where an output may overlap its input: only as `output + shift == input`, both contiguous.
+struct in_place_rule {
+  bool allowed = false;
+  std::ptrdiff_t shift = 0;
+};
+
+/// Asks the caller for an output with `rows` rows. If that fails, the rank still does its part for
+/// the others; it discards its own result, and its request throws.
+inline void allocate_output(operand& tensor, std::size_t rows, in_place_rule in_place) {
+  operation& op = *tensor.owner;
+  if (op.result == nullptr) {
+    return;
+  }
+  const element_info element = tensor.signature->element;
+  const shape extents = with_rows(tensor.signature->extents, rows);
+  try {
+    const auto index = static_cast<std::size_t>(&tensor - op.operands.data());
+    const raw_view output = op.result->allocate(index, element, extents);
+    check_output(output, element, extents);
+    const bool is_in_place = in_place.allowed && tensor.input.is_direct() &&
+                             output.where->is_contiguous() &&
+                             tensor.input.data - output.data == in_place.shift;
+    if (!is_in_place) {
+      const layout contiguous(tensor.signature->extents, element.size);
+      const layout* where = tensor.input.strided != nullptr ? tensor.input.strided : &contiguous;
+      check_disjoint({tensor.input.data, element, nullptr, where}, output);
+    }
+    tensor.output = op.make_endpoint(output);
+  } catch (const usage_error& reason) {
+    op.result->thrown = std::make_exception_ptr(usage_error(concat(
+        traits_of(op.call.header.kind).name, " of ", label_of(op.call), ": ", reason.what())));
+  } catch (...) {
+    op.result->thrown = std::current_exception();
+  }
+}
+
+/// The same range of elements in each tensor of a batch. A batch of several is one slice; a
+/// single tensor may be many.
+struct slice {
+  batch tensors;
+  std::size_t first = 0;
+  std::size_t most = 0;
+
+  [[nodiscard]] std::size_t count_in(const operand& tensor) const {
+    return std::min(tensor.count - first, most);
+  }
+};
+
+/// Calls `visit(slice)` for each. Ranks cut alike, whatever their layouts.
+template <class Visit>
+void for_each_slice(batch tensors, std::size_t bytes, Visit visit) {
+  const operand& front = *tensors.front();
+  if (tensors.size() > 1) {
+    visit(slice{tensors, 0, SIZE_MAX});
+    return;
+  }
+  const std::size_t most = front.size_bytes() <= bytes
+                               ? front.count
+                               : std::max<std::size_t>(bytes / front.element_size(), 1);
+  for (std::size_t first = 0; first < front.count; first += most) {
+    visit(slice{tensors, first, most});
+  }
+}
+
+}  // namespace hvcore::detail

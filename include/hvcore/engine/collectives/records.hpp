@@ -1,0 +1,57 @@
+// Gathering a record from every rank: for set-up and for explanations, never for a steady step.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <hvcore/engine/collectives/context.hpp>
+
+namespace hvcore::detail {
+
+/// Every rank's record, in rank order.
+class gathered_records {
+ public:
+  [[gnu::cold]] gathered_records(transfer_context& context, std::string_view own)
+      : offsets_(context.ranks + 1) {
+    context.allgather_evenly(bytes_of(own.size()), reinterpret_cast<std::byte*>(&offsets_[1]));
+    for (std::size_t rank = 0; rank < context.ranks; ++rank) {
+      offsets_[rank + 1] += offsets_[rank];
+    }
+    text_.resize(offsets_.back());
+    context.link.allgather(std::as_bytes(std::span(own)),
+                           reinterpret_cast<std::byte*>(text_.data()), offsets_);
+  }
+
+  [[nodiscard]] int size() const { return static_cast<int>(offsets_.size()) - 1; }
+
+  std::string_view operator[](int rank) const {
+    const auto index = static_cast<std::size_t>(rank);
+    return {text_.data() + offsets_[index], offsets_[index + 1] - offsets_[index]};
+  }
+
+ private:
+  std::vector<std::size_t> offsets_;
+  std::string text_;
+};
+
+/// Runs `attempt` and then tells all ranks how it went: a resource_error on one is thrown on all.
+/// No rank returns before every rank has finished its attempt.
+template <class Attempt>
+[[gnu::cold]] void succeed_or_fail_together(transfer_context& context, Attempt attempt) {
+  std::string own;
+  try {
+    attempt();
+  } catch (const resource_error& problem) {
+    own = problem.what();
+  }
+  const gathered_records problems(context, own);
+  for (int rank = 0; rank < problems.size(); ++rank) {
+    if (!problems[rank].empty()) {
+      raise<resource_error>("rank ", rank, ": ", problems[rank]);
+    }
+  }
+}
+
+}  // namespace hvcore::detail

@@ -1,0 +1,259 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <hvcore/engine/arbiter.hpp>
+#include <hvcore/engine/executor.hpp>
+#include <hvcore/engine/stall_monitor.hpp>
+#include <hvcore/negotiation/negotiator.hpp>
+
+namespace hvcore::detail {
+
+static_assert(negotiator::max_message <= max_message_size);
+
+/// Runs rounds: exchange control messages, match, execute. One thread at a time does, and the
+/// engine decides which.
+///
+/// A rank starts a round when it has news, or when the last one got somewhere and it still has
+/// calls pending. Otherwise it is parked until another rank starts one. So ranks that wait for
+/// each other exchange nothing, and a rank with nothing pending has no part to play at all.
+class driver {
+ public:
+  driver(transport& link, const backend_properties& properties, const config& settings,
+         lineage ancestry, const logger& log, completion_handler& handler)
+      : link_(link),
+        context_(link, properties, settings),
+        totals_(context_.ranks),
+        trace_(std::move(ancestry), context_.rank, log),
+        negotiator_(context_.rank, properties.place.size, settings.cache_capacity),
+        executor_(context_, totals_, trace_, handler),
+        arbiter_(context_),
+        monitor_(context_, negotiator_, settings, log, trace_) {}
+
+  /// Any thread may use these two, and the recorder's const members, at any time.
+  [[nodiscard]] const counters& totals() const { return totals_; }
+  [[nodiscard]] recorder& trace() { return trace_; }
+
+  [[nodiscard]] bool is_exchanging() const { return exchanging_; }
+
+  /// Whether anything is left to do.
+  [[nodiscard]] bool is_busy() const {
+    return exchanging_ || flags_ != 0 || !negotiator_.is_idle();
+  }
+
+  void adopt(operation_queue& submitted) { held_.splice(submitted); }
+
+  void adopt_remark(std::string remark) {
+    remark_ = std::move(remark);
+    flags_ |= round_flag::remark;
+  }
+
+  /// Does what can be done without waiting for a round to complete; returns whether one did.
+  bool step() {
+    admit_held();
+    if (!exchanging_) {
+      if (!round_is_due()) {
+        note_idle_poll();
+        return false;
+      }
+      begin_round();
+    }
+    const exchange_result result = link_.poll_exchange();
+    if (result.messages.empty()) {
+      note_idle_poll();
+      return false;
+    }
+    finish_round(result);
+    return true;
+  }
+
+  /// Between steps that got nowhere: looks for stalls and lost ranks, and sleeps up to `limit`.
+  [[gnu::cold]] void rest(seconds limit) {
+    start_wait_clock();
+    const clock::time_point now = clock::now();
+    const std::uint32_t alarm = monitor_.review(now);
+    if (!exchanging_) {
+      flags_ |= alarm;
+    } else if (alarm != 0 && now - waiting_since_ >= monitor_.patience(alarm)) {
+      if (const std::vector<int> absent = link_.absent_ranks(); !absent.empty()) {
+        monitor_.report_absent(alarm, absent);
+      }
+    }
+    trace_.flush();
+    if (exchanging_ || flags_ == 0) {
+      link_.idle(limit);
+    }
+  }
+
+ private:
+  /// Calls made after a join stay held until it completes.
+  void admit_held() {
+    if (held_.empty() || join_ != nullptr) {
+      return;
+    }
+    const clock::time_point now = coarse_now();
+    while (operation* const op = join_ == nullptr ? held_.pop() : nullptr) {
+      op->waiting_since = now;
+      op->reported = false;
+      op->contributors.clear();
+      if (op->submitted_at != clock::time_point() && trace_.is_on()) {
+        trace_.submitted(*op);
+      }
+      if (op->call.header.kind == collective::join) {
+        monitor_.set_join(join_ = op);
+        negotiator_.join();
+      } else {
+        negotiator_.submit(*op);
+      }
+    }
+  }
+
+  bool round_is_due() {
+    if (negotiator_.has_news() || flags_ != 0) {
+      return true;
+    }
+    woken_by_peer_ = !negotiator_.is_idle() && !progressed_ && link_.exchange_requested();
+    return woken_by_peer_ || (progressed_ && !negotiator_.is_idle());
+  }
+
+  void begin_round() {
+    const proposal* const lone = negotiator_.lone_call();
+    const const_bytes attachment =
+        lone != nullptr ? executor_.attachment_of(static_cast<const operation&>(*lone))
+                        : const_bytes();
+    sent_flags_ = std::exchange(flags_, 0);
+    const const_bytes message = negotiator_.compose(sent_flags_, attachment);
+    link_.start_exchange(message);
+    exchanging_ = true;
+    totals_.control_bytes += message.size() - attachment.size();
+    parked_ = stop_wait_clock();
+    if (!std::exchange(woken_by_peer_, false)) {
+      parked_ = {};  // The wait was for this rank's own next call.
+    }
+  }
+
+  void finish_round(const exchange_result& result) {
+    exchanging_ = false;
+    const round_outcome& round = negotiator_.absorb(result.messages);
+    totals_.rounds += 1;
+    blame(round.news_rank, parked_);
+    blame(result.last_arrival, stop_wait_clock());
+    progressed_ = round.progressed;
+
+    if (!round.matches.empty()) {
+      executor_.execute(operations_of(round), round);
+    }
+    if (round.last_joined >= 0) {
+      join_->result->last_joined = round.last_joined;
+      monitor_.set_join(nullptr);
+      executor_.finish(*std::exchange(join_, nullptr));
+      admit_held();
+    }
+    if (round.flags != 0) {
+      answer_flags(round.flags);
+    }
+    if (!negotiator_.is_idle()) {
+      // A call can stall while others keep the rounds too busy for rest() ever to run.
+      const clock::time_point now = coarse_now();
+      if (progressed_) {
+        monitor_.note_progress(now);
+      }
+      flags_ |= monitor_.review(now);
+    }
+  }
+
+  std::span<operation* const> operations_of(const round_outcome& round) {
+    ready_.clear();
+    bool in_doubt = false;
+    for (const match& found : round.matches) {
+      ready_.push_back(static_cast<operation*>(found.local));
+      in_doubt |= found.in_doubt;
+      if (found.local != nullptr && is_named(found.key)) {
+        (found.cached ? totals_.hits : totals_.misses) += 1;
+      }
+    }
+    if (in_doubt) {
+      arbiter_.settle(round.matches, ready_, join_);
+      std::erase(ready_, nullptr);
+    }
+    return ready_;
+  }
+
+  [[gnu::cold]] void answer_flags(std::uint32_t flags) {
+    if ((flags & round_flag::remark) != 0) {
+      monitor_.share_remarks(remark_);
+    }
+    constexpr std::uint32_t alarms = round_flag::stalled | round_flag::timed_out;
+    if ((flags & alarms) != 0) {
+      monitor_.confer(sent_flags_ & alarms);
+    }
+  }
+
+  struct interval {
+    clock::time_point from{};
+    clock::time_point to{};
+  };
+
+  /// A wait of a few polls is the cost of the exchange itself, and not worth reading the clock for.
+  void note_idle_poll() {
+    if (++idle_polls_ == 32) {
+      start_wait_clock();
+    }
+  }
+
+  void start_wait_clock() {
+    if (waiting_since_ == clock::time_point()) {
+      waiting_since_ = clock::now();
+    }
+  }
+
+  interval stop_wait_clock() {
+    idle_polls_ = 0;
+    if (waiting_since_ == clock::time_point()) {
+      return {};
+    }
+    return {std::exchange(waiting_since_, {}), clock::now()};
+  }
+
+  void blame(int rank, const interval& wait) {
+    if (wait.from == wait.to || rank < 0 || rank == context_.rank) {
+      return;
+    }
+    const std::chrono::nanoseconds length = wait.to - wait.from;
+    totals_.nanoseconds_waited_for[static_cast<std::size_t>(rank)] +=
+        static_cast<std::uint64_t>(length.count());
+    if (trace_.is_on()) {
+      trace_.waited(rank, wait.from, wait.to);
+    }
+  }
+
+  transport& link_;
+  transfer_context context_;
+  counters totals_;
+  recorder trace_;
+  negotiator negotiator_;
+  executor executor_;
+  arbiter arbiter_;
+  stall_monitor monitor_;
+
+  operation_queue held_;  // Adopted, and not yet with the negotiator.
+  operation* join_ = nullptr;
+  std::vector<operation*> ready_;
+  std::string remark_;
+  std::uint32_t flags_ = 0;  // For the next round.
+  std::uint32_t sent_flags_ = 0;
+  bool exchanging_ = false;
+  bool progressed_ = false;
+  bool woken_by_peer_ = false;
+
+  unsigned idle_polls_ = 0;
+  clock::time_point waiting_since_{};
+  interval parked_;  // Before the current round.
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,511 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#include <hvcore/engine/driver.hpp>
+#include <hvcore/engine/handshake.hpp>
+#include <hvcore/engine/request_table.hpp>
+#include <hvcore/platform/process.hpp>
+
+namespace hvcore::detail {
+
+/// Shares one driver among a communicator's threads.
+///
+/// Whoever holds the turn drives, without the mutex. A thread that waits for a call takes the turn
+/// if it is free, so a blocking call involves no other thread. The background thread takes it when
+/// requests are pending and nobody waits, and gives it up as soon as somebody does.
+class engine final : private completion_handler {
+ public:
+  /// Connects to the other ranks.
+  [[gnu::cold]] static std::shared_ptr<engine> create(std::unique_ptr<transport> link,
+                                                      const config& settings, lineage ancestry) {
+    check(settings);
+    // A forked child has the memory but not the threads, and must not speak for its parent.
+    const auto destroy = [](engine* doomed) {
+      if (!doomed->in_forked_child()) {
+        delete doomed;
+      }
+    };
+    std::shared_ptr<engine> made(new engine(std::move(link), settings, std::move(ancestry)),
+                                 destroy);
+    compare_settings(*made->link_, made->place(), settings, made->watch_);
+    made->watch_.starting_ = false;
+    return made;
+  }
+
+  engine(const engine&) = delete;
+  engine& operator=(const engine&) = delete;
+  [[gnu::cold]] ~engine() { shut_down({}); }
+
+  [[nodiscard]] const topology& place() const { return properties_.place; }
+  [[nodiscard]] const config& settings() const { return settings_; }
+  [[nodiscard]] statistics stats() const { return driver_.totals().read(); }
+  [[nodiscard]] bool in_forked_child() const { return fork_.in_child(); }
+
+  /// For set-up calls, while they are performed.
+  [[nodiscard]] transport& link() { return *link_; }
+  [[nodiscard]] recorder& trace() { return driver_.trace(); }
+
+  [[gnu::cold]] void add_fusion_buffer(const std::shared_ptr<const shared_block>& block,
+                                       std::size_t size) {
+    const std::lock_guard lock(mutex_);
+    table_.fusion_buffers().add(block, size);
+  }
+
+  /// Submits a call and waits for it.
+  void run(const call& request) {
+    std::unique_lock lock = enter();
+    operation& op = submit_locked(lock, request);
+    await(lock, {.call = &op});
+    raise_if_set(release(lock, op));
+  }
+
+  /// Submits a call. Exactly one of wait(), a successful test() and drop() must follow.
+  operation& start(const call& request) {
+    std::unique_lock lock = enter();
+    prepare_background();
+    operation& op = submit_locked(lock, request);
+    request_background();
+    return op;
+  }
+
+  /// Returns the call's failure, or null.
+  std::shared_ptr<const failure> wait(operation& op) {
+    std::unique_lock lock = enter();
+    await(lock, {.call = &op});
+    return release(lock, op);
+  }
+
+  /// As wait(), if the call has finished.
+  std::optional<std::shared_ptr<const failure>> test(operation& op) {
+    std::unique_lock lock = enter();
+    if (!is_finished(op) && uses_background_) {
+      skip_delay_ = true;
+      background_wake_.notify_one();
+    } else if (!is_finished(op) && !has_driver() && !ending_) {
+      take_turn(lock, {.call = &op, .once = true});
+    }
+    if (!is_finished(op)) {
+      return std::nullopt;
+    }
+    return release(lock, op);
+  }
+
+  /// For a request that nobody waited for: waits, and logs a failure. While an exception is on its
+  /// way, the other ranks get only a moment, and then the communicator ends.
+  [[gnu::cold]] void drop(operation& op) noexcept {
+    if (in_forked_child()) {
+      return;
+    }
+    const bool unwinding = std::uncaught_exceptions() != 0;
+    std::unique_lock lock(mutex_);
+    if (may_drive_here()) {
+      watch_.hurried_ += unwinding ? 1 : 0;
+      const auto grace = std::chrono::duration_cast<clock::duration>(parting_grace);
+      await(lock, {.call = &op, .deadline = unwinding ? clock::now() + grace : never});
+      watch_.hurried_ -= unwinding ? 1 : 0;
+    }
+    if (!is_finished(op)) {
+      end(lock, concat("it dropped its request for ", label_of(op.call),
+                       unwinding ? " while an exception was propagating"
+                                 : " on a thread that may not call the backend"));
+    }
+    const std::string label = op.error && !unwinding ? label_of(op.call) : "";
+    if (const std::shared_ptr<const failure> problem = release(lock, op); !label.empty()) {
+      watch_.log(log_level::error,
+                 concat("nobody waited for ", label, ", which failed: ", problem->what));
+    }
+  }
+
+  /// Fails what is pending and tells the other ranks, without waiting for them.
+  [[gnu::cold]] void shut_down(std::string_view reason) noexcept {
+    if (in_forked_child()) {
+      return;
+    }
+    std::unique_lock lock(mutex_);
+    end(lock, reason);
+    if (driving_ == std::this_thread::get_id()) {
+      return;
+    }
+    std::thread background = std::move(background_);
+    lock.unlock();
+    if (background.joinable()) {
+      background.join();
+    }
+  }
+
+ private:
+  static constexpr clock::time_point never = clock::time_point::max();
+
+  /// How long a thread drives.
+  struct goal {
+    const operation* call = nullptr;  ///< Until it finishes. Null for the background thread.
+    clock::time_point deadline = never;
+    bool once = false;  ///< Only as far as it goes without waiting.
+  };
+
+  [[gnu::cold]] engine(std::unique_ptr<transport> link, const config& settings, lineage ancestry)
+      : settings_(settings),
+        watch_(settings_),
+        link_(std::move(link)),
+        properties_(link_->connect({settings_, watch_, &merge_messages})),
+        driver_(*link_, properties_, settings_, std::move(ancestry), watch_.log_, *this),
+        uses_background_(settings.background_thread &&
+                         properties_.threads == threading::background),
+        table_(properties_.place, settings.max_pending) {
+    watch_.rank_ = place().rank;
+    watch_.spin_.yields = properties_.crowded;
+    if (settings.background_thread && !uses_background_) {
+      watch_.log(log_level::info,
+                 "the backend's thread level allows no background thread, so "
+                 "requests progress only in wait(), test() and blocking calls");
+    }
+  }
+
+  // ---- Callers ----
+
+  static bool is_finished(const operation& op) { return op.state == operation::stage::finished; }
+
+  static void raise_if_set(const std::shared_ptr<const failure>& problem) {
+    if (problem) {
+      problem->raise();
+    }
+  }
+
+  [[nodiscard]] bool has_driver() const { return driving_ != std::thread::id(); }
+
+  [[nodiscard]] bool may_drive_here() const {
+    const std::thread::id self = std::this_thread::get_id();
+    return driving_ != self && (properties_.threads != threading::creator || self == creator_);
+  }
+
+  std::unique_lock<std::mutex> enter() {
+    if (in_forked_child()) {
+      raise<usage_error>("a communicator cannot be used in a process forked after it was made");
+    }
+    std::unique_lock lock(mutex_);
+    if (!may_drive_here()) {
+      raise<usage_error>(driving_ == std::this_thread::get_id()
+                             ? "an allocator or log sink must not call its communicator"
+                             : "the backend allows only the thread that made the communicator to "
+                               "use it; with MPI, pass MPI_THREAD_MULTIPLE to MPI_Init_thread");
+    }
+    return lock;
+  }
+
+  operation& submit_locked(std::unique_lock<std::mutex>& lock, const call& request) {
+    raise_if_set(ending_);
+    const clock::time_point now = driver_.trace().is_on() ? clock::now() : clock::time_point();
+    operation* op = nullptr;
+    try {
+      op = &table_.submit(request);
+    } catch (const usage_error&) {
+      announce_refusal(lock);
+      throw;
+    }
+    op->submitted_at = now;
+    signal_inbox();
+    return *op;
+  }
+
+  [[gnu::cold]] void announce_refusal(std::unique_lock<std::mutex>& lock) {
+    if (table_.is_swamped()) {
+      end(lock, "it refused too many calls that the other ranks never made");
+      return;
+    }
+    signal_inbox();
+    prepare_background();
+    request_background();
+  }
+
+  void signal_inbox() {
+    has_inbox_.store(true, std::memory_order_relaxed);  // A hint; the mutex orders the inbox.
+    if (parked_) {
+      parked_ = false;
+      link_->interrupt();
+    }
+  }
+
+  /// Returns when the goal is reached or its deadline has passed.
+  void await(std::unique_lock<std::mutex>& lock, const goal& aim) {
+    while (!is_finished(*aim.call) && (aim.deadline == never || clock::now() < aim.deadline)) {
+      if (!has_driver() && !ending_) {
+        take_turn(lock, aim);
+      } else {
+        wait_for_driver(lock, aim.deadline);
+      }
+    }
+  }
+
+  [[gnu::cold]] void wait_for_driver(std::unique_lock<std::mutex>& lock,
+                                     clock::time_point deadline) {
+    ++waiters_;
+    if (driving_ == background_.get_id() && has_driver()) {
+      link_->interrupt();
+    }
+    if (deadline == never) {
+      changed_.wait(lock);
+    } else {
+      changed_.wait_until(lock, deadline);
+    }
+    --waiters_;
+    if (!has_driver() && has_work()) {
+      request_background();  // It may have held back for this thread, which may now be leaving.
+    }
+  }
+
+  /// Unlocks.
+  std::shared_ptr<const failure> release(std::unique_lock<std::mutex>& lock, operation& op) {
+    std::shared_ptr<const failure> problem = std::move(op.error);
+    table_.release(op);
+    lock.unlock();
+    return problem;
+  }
+
+  // ---- The turn ----
+
+  void take_turn(std::unique_lock<std::mutex>& lock, const goal& aim) {
+    driving_ = std::this_thread::get_id();
+    empty_inbox();
+    lock.unlock();
+    try {
+      drive(aim);
+      lock.lock();
+    } catch (...) {
+      const failure cause = failure::current();
+      lock.lock();
+      fail(cause);
+    }
+    if (ending_) {
+      close();
+    }
+    driving_ = {};
+    parked_ = false;
+    driver_is_busy_ = !closed_ && driver_.is_busy();
+    if (waiters_ != 0) {
+      changed_.notify_all();
+    } else if (aim.call != nullptr && has_work()) {
+      request_background();
+    }
+  }
+
+  void empty_inbox() {
+    has_inbox_.store(false, std::memory_order_relaxed);
+    driver_.adopt(table_.inbox());
+    if (!table_.remark().empty()) {
+      driver_.adopt_remark(std::exchange(table_.remark(), {}));
+    }
+  }
+
+  /// Only the driver finishes calls, so it may read their state without the mutex.
+  [[nodiscard]] bool is_reached(const goal& aim) const {
+    if (must_stop_.load(std::memory_order_relaxed)) {
+      return true;
+    }
+    if (aim.call == nullptr) {
+      return waiters_.load(std::memory_order_relaxed) != 0 ||
+             (!has_inbox_.load(std::memory_order_relaxed) && !driver_.is_busy());
+    }
+    return is_finished(*aim.call) || (aim.deadline != never && clock::now() >= aim.deadline);
+  }
+
+  /// Returns whether that got anywhere.
+  [[gnu::noinline]] bool advance(const goal& aim) {
+    if (has_inbox_.load(std::memory_order_relaxed)) {
+      const std::lock_guard lock(mutex_);
+      empty_inbox();
+    }
+    return is_reached(aim) || driver_.step();
+  }
+
+  void drive(const goal& aim) {
+    // The background thread may share a core with the computation that it is meant to overlap.
+    const spin_policy spin =
+        aim.call != nullptr ? watch_.spin_ : spin_policy{.budget = std::chrono::microseconds(10)};
+    while (!is_reached(aim)) {
+      if (aim.once && !advance(aim)) {
+        driver_.rest(seconds::zero());
+        break;
+      }
+      if (!aim.once && !spin_until(spin, [&] { return advance(aim); })) {
+        rest_until_advanced(aim);
+      }
+    }
+    driver_.trace().flush();
+  }
+
+  [[gnu::cold]] void rest_until_advanced(const goal& aim) {
+    do {
+      // In mid-round a new call has to wait anyway; between rounds it must wake this thread.
+      std::unique_lock lock(mutex_);
+      const bool has_news = has_inbox_.load(std::memory_order_relaxed);
+      parked_ = !has_news && !driver_.is_exchanging();
+      lock.unlock();
+      if (!has_news) {
+        driver_.rest(watch_.longest_sleep());
+      }
+    } while (!advance(aim));
+  }
+
+  void complete(std::span<operation* const> finished) override {
+    const std::lock_guard lock(mutex_);
+    for (operation* op : finished) {
+      table_.finish(*op);
+    }
+    if (!table_.inbox().empty()) {
+      has_inbox_.store(true, std::memory_order_relaxed);  // A refusal has made way for a call.
+    }
+    if (waiters_ != 0) {
+      changed_.notify_all();
+    }
+  }
+
+  // ---- The background thread ----
+
+  [[nodiscard]] bool has_work() const { return table_.has_work() || driver_is_busy_; }
+
+  /// It starts with the first request, so a program of blocking calls never has one.
+  void prepare_background() {
+    if (uses_background_ && !background_.joinable() && !ending_) {
+      launch_background();
+    }
+  }
+
+  [[gnu::cold]] void launch_background() {
+    const blocked_signals for_the_new_thread;
+    try {
+      background_ = std::thread([this] { run_background(); });
+    } catch (const std::system_error& problem) {
+      raise<resource_error>("cannot start the background thread (", problem.what(),
+                            "); HVCORE_BACKGROUND_THREAD=0 does without it");
+    }
+    ::pthread_setname_np(background_.native_handle(), "hvcore");
+  }
+
+  void request_background() {
+    background_wanted_ = true;
+    if (std::exchange(background_asleep_, false)) {
+      background_wake_.notify_one();
+    }
+  }
+
+  /// Each request only sets a flag while the thread is pausing, so a burst of them costs one
+  /// wake-up, and one that is waited for at once never involves the thread.
+  [[gnu::cold]] void run_background() {
+    const auto delay = std::chrono::duration_cast<clock::duration>(settings_.background_delay);
+    std::unique_lock lock(mutex_);
+    while (!ending_) {
+      if (!background_wanted_) {
+        background_asleep_ = true;
+        background_wake_.wait(lock);
+        continue;
+      }
+      background_asleep_ = background_wanted_ = false;
+      if (!skip_delay_) {
+        background_wake_.wait_until(lock, clock::now() + delay);
+      }
+      skip_delay_ = false;
+      while (has_work() && !has_driver() && waiters_ == 0 && !ending_) {
+        take_turn(lock, {});
+      }
+    }
+  }
+
+  // ---- The end ----
+
+  /// For the driver, when a round or transfer has thrown.
+  [[gnu::cold]] void fail(const failure& cause) {
+    if (!ending_) {
+      // A timeout or a lost rank is the same story everywhere; anything else is this rank's doing.
+      const bool is_shared =
+          cause.kind == failure::category::timeout || cause.kind == failure::category::peer;
+      begin_ending(cause, is_shared ? cause : blame_this_rank("failed: ", cause.what));
+    }
+  }
+
+  [[gnu::cold]] void end(std::unique_lock<std::mutex>& lock, std::string_view reason) {
+    if (!ending_) {
+      const std::string why = !reason.empty() || table_.unheard_refusal().empty()
+                                  ? std::string(reason)
+                                  : concat("it had refused ", table_.unheard_refusal());
+      begin_ending({failure::category::usage, -1,
+                    concat("the communicator was shut down", reason.empty() ? "" : ": ", reason)},
+                   why.empty() ? std::nullopt : std::optional(blame_this_rank("left: ", why)));
+    }
+    if (driving_ == std::this_thread::get_id()) {
+      return;  // Called from an allocator or log sink; this thread's turn is about to end.
+    }
+    while (has_driver()) {
+      link_->interrupt();
+      wait_for_driver(lock, never);
+    }
+    close();
+  }
+
+  [[nodiscard]] failure blame_this_rank(std::string_view verb, std::string_view why) const {
+    return {failure::category::peer, place().rank, concat("rank ", place().rank, " ", verb, why)};
+  }
+
+  [[gnu::cold]] void begin_ending(const failure& own, std::optional<failure> notice) {
+    ending_ = std::make_shared<failure>(own);
+    notice_ = std::move(notice);
+    must_stop_.store(true, std::memory_order_relaxed);
+    ++watch_.hurried_;
+    background_wake_.notify_one();
+  }
+
+  /// Needs the turn, or the mutex while nobody has it.
+  [[gnu::cold]] void close() {
+    if (std::exchange(closed_, true)) {
+      return;
+    }
+    link_->leave(notice_ ? &*notice_ : nullptr);
+    if (notice_ && driver_.trace().is_on()) {
+      driver_.trace().noted("failure", notice_->what);
+    }
+    driver_.trace().flush(true);
+    table_.fail_all(ending_);
+    changed_.notify_all();
+  }
+
+  config settings_;
+  watchdog watch_;
+  std::unique_ptr<transport> link_;
+  backend_properties properties_;
+  driver driver_;  // Belongs to whoever holds the turn.
+  bool uses_background_;
+  fork_detector fork_;
+  std::thread::id creator_ = std::this_thread::get_id();
+
+  std::mutex mutex_;  // Guards all below. The driver also polls the atomic ones without it.
+  std::condition_variable changed_;  // A call has finished, or the turn is free.
+  request_table table_;
+  std::thread::id driving_;
+  std::atomic<int> waiters_ = 0;  // Threads asleep on `changed_`.
+  std::atomic<bool> has_inbox_ = false;
+  bool parked_ = false;  // The driver may be asleep between rounds.
+  bool driver_is_busy_ = false;
+
+  std::thread background_;
+  std::condition_variable background_wake_;
+  bool background_wanted_ = false;
+  bool background_asleep_ = false;
+  bool skip_delay_ = false;
+
+  std::shared_ptr<const failure> ending_;  // What every call throws from now on.
+  std::optional<failure> notice_;          // What the other ranks will.
+  std::atomic<bool> must_stop_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,204 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <hvcore/engine/collectives/allreduce.hpp>
+#include <hvcore/engine/collectives/context.hpp>
+#include <hvcore/engine/counters.hpp>
+#include <hvcore/engine/timeline/recorder.hpp>
+#include <hvcore/negotiation/fusion.hpp>
+
+namespace hvcore::detail {
+
+/// Takes finished operations back. They belong to their callers from then on.
+class completion_handler {
+ public:
+  virtual void complete(std::span<operation* const> finished) = 0;
+
+ protected:
+  ~completion_handler() = default;
+};
+
+/// Runs matched calls: fuses their tensors into batches, and hands each batch to its runner.
+class executor {
+ public:
+  executor(transfer_context& context, counters& totals, recorder& trace,
+           completion_handler& handler)
+      : context_(context),
+        totals_(totals),
+        trace_(trace),
+        handler_(handler),
+        planner_(context.fusion_size) {}
+
+  /// What to send with the control message for a call that is alone, to save a transfer: a small
+  /// input, or the row counts that would otherwise have to go first.
+  [[nodiscard]] const_bytes attachment_of(const operation& op) const {
+    if (op.operands.size() != 1) {
+      return {};
+    }
+    const operand& tensor = op.operands.front();
+    const_bytes offer;
+    if (traits_of(op.call.header.kind).ragged) {
+      offer = op.splits.empty() ? std::as_bytes(std::span(tensor.signature->extents.begin(), 1))
+                                : std::as_bytes(std::span(op.splits));
+    } else if (can_attach_input(tensor)) {
+      offer = {tensor.input.data, tensor.size_bytes()};
+    }
+    const std::size_t limit = std::min(context_.properties.inline_size, negotiator::max_attachment);
+    return offer.size() <= limit ? offer : const_bytes();
+  }
+
+  /// `ready` is the same on every rank, but for stand-ins. Those with an error are only completed.
+  void execute(std::span<operation* const> ready, const round_outcome& round) {
+    const bool has_attachments = round.attachment_count != 0;
+    context_.attachments =
+        has_attachments ? std::span(round.attachments) : decltype(context_.attachments)();
+    context_.all_attached = static_cast<std::size_t>(round.attachment_count) == context_.ranks;
+    if (ready.size() == 1 && ready.front()->operands.size() == 1 && !ready.front()->error) {
+      operand* const only = ready.front()->operands.data();
+      only->owner->operands_left = 1;
+      run(batch(&only, 1));
+    } else {
+      plan(ready);
+      planner_.drain([&](batch tensors) { run(tensors); });
+    }
+    context_.trim_scratch();
+  }
+
+  void finish(operation& op) {
+    retire(op);
+    hand_back();
+  }
+
+ private:
+  [[nodiscard]] bool can_attach_input(const operand& tensor) const {
+    const call_header& header = tensor.owner->call.header;
+    if (!tensor.input.is_direct() || tensor.output.strided != nullptr) {
+      return false;
+    }
+    if (header.kind == collective::broadcast) {
+      return header.root == context_.rank;
+    }
+    return (header.kind == collective::allreduce || header.kind == collective::reduce) &&
+           header.op != reduce_op::adasum && !is_compressed(tensor);
+  }
+
+  void plan(std::span<operation* const> ready) {
+    for (operation* op : ready) {
+      if (op->error || op->operands.empty()) {
+        perform(*op);
+        retire(*op);
+        continue;
+      }
+      op->operands_left = op->operands.size();
+      const std::uint64_t kind = kind_of(*op);
+      const bool is_ragged = traits_of(op->call.header.kind).ragged;
+      for (operand& tensor : op->operands) {
+        // Ranks plan alike only from what they agree on, which a ragged size is not.
+        planner_.add(&tensor, is_ragged ? kind : kind_of(tensor, kind),
+                     is_ragged ? sizeof(std::size_t) * context_.ranks : tensor.size_bytes());
+      }
+    }
+    hand_back();
+  }
+
+  /// Calls with the same kind may share a batch.
+  static std::uint64_t kind_of(const operation& op) {
+    const call_header& header = op.call.header;
+    if (header.kind == collective::alltoall || header.op == reduce_op::adasum) {
+      return fusion_planner<operand*>::alone;
+    }
+    hasher kind(digest_of(header));
+    for (const int rank : op.contributors) {
+      kind.add(static_cast<std::uint64_t>(rank));
+    }
+    return kind.value();
+  }
+
+  [[nodiscard]] std::uint64_t kind_of(const operand& tensor, std::uint64_t call_kind) const {
+    const operation& op = *tensor.owner;
+    const collective what = op.call.header.kind;
+    const bool fusing_copies = what == collective::broadcast || what == collective::reducescatter ||
+                               !reduces_segments(context_, op);
+    if (call_kind == fusion_planner<operand*>::alone ||
+        (fusing_copies && tensor.size_bytes() > context_.properties.pack_size)) {
+      return fusion_planner<operand*>::alone;
+    }
+    if (what == collective::broadcast) {
+      return call_kind;
+    }
+    const std::uint64_t is_mapped = tensor.peer_offsets != nullptr ? 1 << 8 : 0;
+    return hasher(call_kind).add(pack(tensor.signature->element) | is_mapped).value();
+  }
+
+  void perform(operation& op) {
+    if (op.error || op.result == nullptr) {
+      return;
+    }
+    try {
+      op.result->perform(context_);
+    } catch (const resource_error&) {
+      op.fail(failure::current());
+    }
+  }
+
+  void run(batch tensors) {
+    const operation& first = *tensors.front()->owner;
+    const bool traced = trace_.is_on();
+    const clock::time_point start = traced ? clock::now() : clock::time_point();
+    context_.was_mapped = false;
+    first.run(context_, tensors);
+
+    std::size_t own = 0;
+    std::size_t bytes = 0;
+    for (const operand* tensor : tensors) {
+      own += tensor->owner->is_stand_in ? 0 : 1;
+      bytes += tensor->owner->is_stand_in ? 0 : tensor->size_bytes();
+    }
+    totals_.batches += own != 0 ? 1 : 0;
+    totals_.tensors += own;
+    totals_.bytes += bytes;
+    totals_.fused += tensors.size() > 1 ? own : 0;
+    totals_.mapped += context_.was_mapped ? own : 0;
+    if (traced) {
+      trace_.transferred(first.call.header.kind, tensors.size(), bytes, start);
+    }
+    for (const operand* tensor : tensors) {
+      if (--tensor->owner->operands_left == 0) {
+        retire(*tensor->owner);
+      }
+    }
+    hand_back();
+  }
+
+  void retire(operation& op) {
+    if (op.is_stand_in) {
+      return;
+    }
+    if (op.submitted_at != clock::time_point() && trace_.is_on()) {
+      trace_.finished(op, clock::now());
+    }
+    finished_.push_back(&op);
+  }
+
+  void hand_back() {
+    if (!finished_.empty()) {
+      totals_.calls += finished_.size();
+      handler_.complete(finished_);
+      finished_.clear();
+    }
+  }
+
+  transfer_context& context_;
+  counters& totals_;
+  recorder& trace_;
+  completion_handler& handler_;
+  fusion_planner<operand*> planner_;
+  std::vector<operation*> finished_;
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,155 @@
+// A call on its way through the engine.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <hvcore/any_view.hpp>
+#include <hvcore/backend.hpp>
+#include <hvcore/kernels/strided.hpp>
+#include <hvcore/negotiation/descriptor.hpp>
+#include <hvcore/negotiation/negotiator.hpp>
+#include <hvcore/platform/clock.hpp>
+
+namespace hvcore::detail {
+
+struct operation;
+struct transfer_context;
+
+/// The caller's memory for an input or output. Without any, as on a joined rank or for the output
+/// of a rank that wants none, loads and stores do nothing.
+struct endpoint {
+  std::byte* data = nullptr;
+  const layout* strided = nullptr;  ///< Null if the elements are contiguous.
+
+  /// Whether a backend can use `data` as it is.
+  [[nodiscard]] bool is_direct() const { return data != nullptr && strided == nullptr; }
+
+  /// Copies the elements numbered `first` to `first + count` to contiguous memory.
+  void load(std::size_t element_size, std::size_t first, std::size_t count, std::byte* to) const {
+    if (is_direct()) {
+      copy_bytes(to, data + first * element_size, count * element_size);
+    } else if (data != nullptr) {
+      copy_strided(copy_direction::gather, data, *strided, element_size, first, count, to);
+    }
+  }
+
+  void store(std::size_t element_size, std::size_t first, std::size_t count,
+             const std::byte* from) const {
+    if (is_direct()) {
+      copy_bytes(data + first * element_size, from, count * element_size);
+    } else if (data != nullptr) {
+      // NOLINTNEXTLINE(*-const-cast): a scatter only reads it.
+      auto* const source = const_cast<std::byte*>(from);
+      copy_strided(copy_direction::scatter, data, *strided, element_size, first, count, source);
+    }
+  }
+};
+
+/// One tensor of a call.
+struct operand {
+  operation* owner = nullptr;
+  const tensor_signature* signature = nullptr;
+  const kernel_set* kernels = nullptr;
+  std::size_t count = 0;  ///< Elements of the input.
+  endpoint input{};
+  endpoint output{};
+  const std::ptrdiff_t* peer_offsets = nullptr;  ///< See `segment`.
+
+  [[nodiscard]] std::size_t element_size() const { return signature->element.size; }
+  [[nodiscard]] std::size_t size_bytes() const { return count * element_size(); }
+  [[nodiscard]] std::size_t rows() const { return signature->extents[0]; }
+  [[nodiscard]] std::size_t row_count() const { return row_length(signature->extents); }
+};
+
+/// Tensors that travel together.
+using batch = std::span<operand* const>;
+
+/// Carries out one kind of collective. Calls point to theirs, so only those in use are compiled.
+using runner = void (*)(transfer_context&, batch);
+
+/// The part of a call that belongs to its caller: it provides outputs and receives what is learnt
+/// on the way. The engine uses it on whichever thread drives, and not after the call has finished.
+class result_sink {
+ public:
+  result_sink() = default;
+  result_sink(result_sink&&) = default;
+  result_sink& operator=(result_sink&&) = delete;
+  virtual ~result_sink() = default;
+
+  /// The output for tensor `index`. Valid until the next call.
+  virtual raw_view allocate(std::size_t /*index*/, element_info /*element*/,
+                            const shape& /*extents*/) {
+    return {};
+  }
+
+  /// The rows that came from each rank, for the first tensor.
+  virtual void note_rows(std::span<const std::size_t> /*rows*/) {}
+
+  /// The work of a set-up call.
+  virtual void perform(transfer_context& /*context*/) {}
+
+  int averaged_ranks = 0;  ///< What an average over this call's contributors divides by.
+  int last_joined = -1;
+  std::exception_ptr thrown;  ///< By allocate(), or for what it returned.
+};
+
+struct operation : proposal {
+  enum class stage : std::uint8_t { vacant, pending, finished };
+
+  // Set at submission. `proposal::digest` covers placement in fusion buffers as well.
+  descriptor call;
+  std::uint64_t call_digest = 0;
+  std::vector<operand> operands;
+  std::vector<std::size_t> splits;
+  std::vector<layout> layouts;                              // Of strided endpoints.
+  std::vector<std::shared_ptr<const shared_block>> blocks;  // Fusion buffers that it keeps alive.
+  runner run = nullptr;
+  runner (*runner_for)(collective) = nullptr;  // Of a join, which may meet any collective.
+  result_sink* result = nullptr;
+  clock::time_point submitted_at{};  // Only while the timeline is on.
+
+  // The driver's.
+  std::vector<int> contributors;  // In order; empty if all ranks contribute.
+  std::size_t operands_left = 0;
+  clock::time_point waiting_since{};
+  bool reported = false;
+  bool is_stand_in = false;  // Made by a joined rank for a call of the others.
+  std::shared_ptr<const failure> error;
+
+  // Guarded by the engine's mutex. `next` passes to the driver with the queue that it links.
+  stage state = stage::vacant;
+  operation* next = nullptr;
+  operation* successor = nullptr;  // The next call of the same name, behind a refused one.
+
+  [[nodiscard]] bool is_refusal() const { return call.header.kind == collective::refused; }
+
+  [[nodiscard]] bool contributes(int rank) const {
+    return contributors.empty() ||
+           std::binary_search(contributors.begin(), contributors.end(), rank);
+  }
+
+  endpoint make_endpoint(const raw_view& view) {
+    if (view.where->count() == 0) {
+      return {};
+    }
+    return {view.data, view.where->is_contiguous() ? nullptr : keep(*view.where)};
+  }
+
+  [[gnu::cold]] void fail(failure cause) { error = std::make_shared<failure>(std::move(cause)); }
+
+ private:
+  [[gnu::cold]] const layout* keep(const layout& where) {
+    layouts.reserve(2 * call.tensors.size());  // So that they never move.
+    return &layouts.emplace_back(where);
+  }
+};
+
+using operation_queue = intrusive_queue<operation, &operation::next>;
+
+}  // namespace hvcore::detail

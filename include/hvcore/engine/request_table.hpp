@@ -1,0 +1,210 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <hvcore/engine/call.hpp>
+#include <hvcore/engine/fusion_registry.hpp>
+#include <hvcore/engine/operation.hpp>
+#include <hvcore/negotiation/mismatch.hpp>
+#include <hvcore/support/hash_table.hpp>
+
+namespace hvcore::detail {
+
+/// Owns the operations of a rank, from submission until their results are taken, and reuses them.
+/// Not thread-safe: the engine's mutex guards it.
+class request_table {
+ public:
+  request_table(const topology& place, std::size_t max_pending)
+      : place_(place), max_pending_(max_pending) {}
+
+  /// Checks and queues a call. A call that fails the checks throws usage_error but still counts:
+  /// a refusal is queued in its place, which gives the other ranks a mismatch_error.
+  operation& submit(const call& request) {
+    const std::uint64_t key = request.name.empty() ? 0 : named_key(request.name);
+    operation* const* const namesake = key != 0 ? by_name_.find(key) : nullptr;
+    if (namesake != nullptr && !(*namesake)->is_refusal()) {
+      refuse_duplicate(request);
+    }
+    try {
+      if (in_use_ - refusals_ >= max_pending_) {
+        raise<usage_error>(max_pending_, " requests are outstanding, which is the limit, ",
+                           "config::max_pending (HVCORE_MAX_PENDING); wait for some first");
+      }
+      check(request, place_);
+    } catch (const usage_error& reason) {
+      refuse(request, key, reason.what());
+    }
+    operation& op = vacant_operation();
+    describe(op, request);
+    enqueue(op, key);
+    return op;
+  }
+
+  [[nodiscard]] operation_queue& inbox() { return inbox_; }
+  [[nodiscard]] fusion_registry& fusion_buffers() { return fusion_buffers_; }
+
+  /// Whether the driver has anything to take or to finish.
+  [[nodiscard]] bool has_work() const { return unfinished_ != 0 || !remark_.empty(); }
+
+  /// A refusal that had no call of its own to stand in for, and that the others have yet to hear.
+  [[nodiscard]] std::string& remark() { return remark_; }
+
+  /// The last refusal, if the other ranks may not have heard of it.
+  [[nodiscard]] std::string_view unheard_refusal() const {
+    return refusals_ != 0 || !remark_.empty() ? std::string_view(last_refusal_) : "";
+  }
+
+  /// Refusals pile up if the others never make the calls that they stand in for.
+  [[nodiscard]] bool is_swamped() const { return refusals_ > max_refusals; }
+
+  void finish(operation& op) {
+    op.state = operation::stage::finished;
+    --unfinished_;
+    if (op.is_refusal()) {
+      if (op.successor != nullptr) {
+        inbox_.push(*op.successor);
+      }
+      --refusals_;
+      release(op);
+    }
+  }
+
+  /// Frees the name and the memory of a finished operation.
+  void release(operation& op) {
+    if (is_named(op.key) && op.successor == nullptr) {
+      by_name_.erase(op.key);
+    }
+    op.state = operation::stage::vacant;
+    op.blocks.clear();
+    op.error.reset();
+    op.next = std::exchange(vacant_, &op);
+    --in_use_;
+  }
+
+  [[gnu::cold]] void fail_all(const std::shared_ptr<const failure>& cause) {
+    for (const std::unique_ptr<operation>& op : all_) {
+      if (op->state == operation::stage::pending) {
+        op->error = cause;
+        finish(*op);
+      }
+    }
+    inbox_.clear();
+    remark_.clear();
+  }
+
+ private:
+  static constexpr std::size_t max_refusals = 1 << 16;
+
+  /// It stays vacant until enqueue(), so an exception before that loses nothing.
+  operation& vacant_operation() {
+    if (vacant_ == nullptr) {
+      add_operation();
+    }
+    return *vacant_;
+  }
+
+  [[gnu::cold]] void add_operation() {
+    by_name_.reserve(all_.size() + 2);  // So that enqueue() cannot fail.
+    vacant_ = all_.emplace_back(std::make_unique<operation>()).get();
+  }
+
+  void describe(operation& op, const call& request) {
+    op.call.header = request.header;
+    op.call.name.assign(request.name);
+    op.call.details.clear();
+    if (!request.details.empty()) {
+      op.call.details = request.details;
+    }
+    op.splits.assign(request.splits.begin(), request.splits.end());
+    op.run = request.run;
+    op.runner_for = request.runner_for;
+    op.result = request.result;
+    op.layouts.clear();
+    op.blocks.clear();
+    op.call.tensors.resize(request.inputs.size());
+    op.operands.resize(request.inputs.size());
+    for (std::size_t index = 0; index < request.inputs.size(); ++index) {
+      const raw_view input = request.inputs[index];
+      op.call.tensors[index] = {input.element, input.where->extents()};
+      operand& tensor = op.operands[index] = {.owner = &op,
+                                              .signature = &op.call.tensors[index],
+                                              .kernels = input.kernels,
+                                              .count = input.where->count(),
+                                              .input = op.make_endpoint(input)};
+      if (request.has_outputs(place_.rank)) {
+        tensor.output = request.in_place ? tensor.input : op.make_endpoint(request.outputs[index]);
+      }
+    }
+    op.digest = op.call_digest = digest_of(op.call);
+    fusion_buffers_.place(op);
+  }
+
+  void enqueue(operation& op, std::uint64_t name_key) {
+    vacant_ = op.next;
+    ++in_use_;
+    ++unfinished_;
+    op.state = operation::stage::pending;
+    op.successor = nullptr;
+    op.call.sequence = 0;
+    op.key = name_key;
+    if (name_key != 0) {
+      if (operation* const refusal = std::exchange(by_name_[name_key], &op)) {
+        refusal->successor = &op;
+        return;
+      }
+    } else if (op.call.header.kind == collective::join) {
+      // Ranks have made different numbers of calls, so all count afresh.
+      ++joins_;
+      sequence_ = 0;
+    } else {
+      op.call.sequence = ++sequence_;
+      op.key = unnamed_key(joins_, sequence_);
+    }
+    inbox_.push(op);
+  }
+
+  [[noreturn, gnu::cold]] void refuse(const call& request, std::uint64_t key,
+                                      std::string_view reason) {
+    const std::string_view kind = traits_of(request.header.kind).name;
+    const std::string details = concat(kind, ": ", reason);
+    operation& op = vacant_operation();
+    describe(op, {.header = {.kind = collective::refused},
+                  .name = request.name.substr(0, max_name_length),
+                  .details = details});
+    enqueue(op, key);
+    ++refusals_;
+    last_refusal_ = concat(kind, " of ", label_of(op.call), ": ", reason);
+    throw usage_error(last_refusal_);
+  }
+
+  [[noreturn, gnu::cold]] void refuse_duplicate(const call& request) {
+    remark_ = last_refusal_ =
+        concat(traits_of(request.header.kind).name, " of ", in_quotes(request.name),
+               ": the name is already in flight; wait for its request before using it again");
+    throw usage_error(last_refusal_);
+  }
+
+  topology place_;
+  std::size_t max_pending_;
+  fusion_registry fusion_buffers_;
+
+  std::vector<std::unique_ptr<operation>> all_;
+  operation* vacant_ = nullptr;     // A stack, linked through `next`.
+  operation_queue inbox_;           // Submitted, and not yet taken by the driver.
+  hash_table<operation*> by_name_;  // The latest call of each name in flight.
+  std::size_t in_use_ = 0;
+  std::size_t unfinished_ = 0;
+  std::size_t refusals_ = 0;
+  std::uint64_t joins_ = 0;
+  std::uint64_t sequence_ = 0;
+  std::string remark_;
+  std::string last_refusal_;
+};
+
+}  // namespace hvcore::detail

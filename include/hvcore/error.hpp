@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <stdexcept>
+#include <string>
+
+#include <hvcore/support/text.hpp>
+
+namespace hvcore {
+
+/// The base of everything hvcore throws. Default visibility lets one shared library catch what
+/// another throws, even when both hide their symbols.
+class __attribute__((visibility("default"))) error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// This rank passed a bad argument or setting. A communicator stays usable.
+class __attribute__((visibility("default"))) usage_error : public error {
+ public:
+  using error::error;
+};
+
+/// Ranks disagree about a call. Thrown on every rank that made it; outputs are untouched and the
+/// communicator stays usable.
+class __attribute__((visibility("default"))) mismatch_error : public error {
+ public:
+  using error::error;
+};
+
+/// A wait outlasted its limit. Ends the communicator on every rank.
+class __attribute__((visibility("default"))) timeout_error : public error {
+ public:
+  using error::error;
+};
+
+/// Another rank died, failed or left while it was needed. Ends the communicator.
+class __attribute__((visibility("default"))) peer_error : public error {
+ public:
+  peer_error(int rank, const std::string& what) : error(what), rank_(rank) {}
+
+  /// The rank that was lost.
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+
+ private:
+  int rank_;
+};
+
+/// The operating system or the library under a backend failed. Ends the communicator.
+class __attribute__((visibility("default"))) backend_error : public error {
+ public:
+  using error::error;
+};
+
+/// Some rank could not provide memory or a file for a set-up call. Thrown on every rank; a
+/// communicator stays usable.
+class __attribute__((visibility("default"))) resource_error : public backend_error {
+ public:
+  using backend_error::backend_error;
+};
+
+/// An error as a value, which can be stored, sent to another rank and thrown many times.
+struct failure {
+  enum class category : std::uint8_t { usage, mismatch, timeout, peer, backend, resource };
+
+  category kind = category::backend;
+  int rank = -1;  ///< The lost rank, for `category::peer`.
+  std::string what{};
+
+  /// Describes the exception being handled.
+  [[gnu::cold]] static failure current() {
+    try {
+      throw;
+    } catch (const usage_error& e) {
+      return {category::usage, -1, e.what()};
+    } catch (const mismatch_error& e) {
+      return {category::mismatch, -1, e.what()};
+    } catch (const timeout_error& e) {
+      return {category::timeout, -1, e.what()};
+    } catch (const peer_error& e) {
+      return {category::peer, e.rank(), e.what()};
+    } catch (const resource_error& e) {
+      return {category::resource, -1, e.what()};
+    } catch (const std::exception& e) {
+      return {category::backend, -1, e.what()};
+    } catch (...) {
+      return {category::backend, -1, "an exception that is not a std::exception"};
+    }
+  }
+
+  [[noreturn, gnu::cold]] void raise() const {
+    switch (kind) {
+      case category::usage:
+        throw usage_error(what);
+      case category::mismatch:
+        throw mismatch_error(what);
+      case category::timeout:
+        throw timeout_error(what);
+      case category::peer:
+        throw peer_error(rank, what);
+      case category::resource:
+        throw resource_error(what);
+      case category::backend:
+        break;
+    }
+    throw backend_error(what);
+  }
+};
+
+namespace detail {
+
+template <class Error>
+[[noreturn, gnu::cold]] void raise_pieces(std::initializer_list<text_piece> pieces) {
+  std::string what;
+  append_pieces(what, pieces);
+  throw Error(what);
+}
+
+/// Throws an `Error` whose message is `parts`, joined.
+template <class Error, class... Parts>
+[[noreturn, gnu::cold]] void raise(const Parts&... parts) {
+  raise_pieces<Error>({text_piece(parts)...});
+}
+
+/// What a rank is told when it needs `rank`, which ended its communicator in good order.
+inline failure rank_left(int rank) {
+  return {failure::category::peer, rank,
+          concat("rank ", rank, " left the communicator while it was still needed")};
+}
+
+}  // namespace detail
+}  // namespace hvcore

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include <hvcore/error.hpp>
+#include <hvcore/support/buffer.hpp>
+#include <hvcore/support/bytes.hpp>
+#include <hvcore/tensor_view.hpp>
+
+namespace hvcore {
+
+/// Memory that a backend can reduce where it lies, from `communicator::make_fusion_buffer`. It
+/// starts as zeros and may outlive its communicator. Move-only; not thread-safe.
+///
+/// The copy-free path needs a tensor at the same offset on every rank, so make the same
+/// allocate() calls in the same order. Anything else is still correct, and is copied.
+template <class Space = host_space>
+class fusion_buffer {
+ public:
+  /// Every tensor starts on a multiple of this many bytes.
+  static constexpr std::size_t alignment = detail::cache_line;
+
+  fusion_buffer() = default;
+
+  /// For communicators: `memory` points to `capacity` bytes and keeps them alive.
+  fusion_buffer(std::shared_ptr<std::byte> memory, std::size_t capacity)
+      : memory_(std::move(memory)), capacity_(capacity) {}
+
+  fusion_buffer(fusion_buffer&& other) noexcept { *this = std::move(other); }
+
+  fusion_buffer& operator=(fusion_buffer&& other) noexcept {
+    memory_ = std::move(other.memory_);
+    capacity_ = std::exchange(other.capacity_, 0);
+    used_ = std::exchange(other.used_, 0);
+    return *this;
+  }
+
+  /// The bytes that allocate<T>(extents) takes; add these up to size a buffer.
+  template <class T>
+  static std::size_t bytes_for(const shape& extents) {
+    return detail::round_up(detail::element_count(extents, sizeof(T)) * sizeof(T), alignment);
+  }
+
+  /// The next unused part of the buffer. Throws usage_error if it does not fit.
+  template <class T>
+  [[nodiscard]] tensor_view<T, Space> allocate(const shape& extents) {
+    static_assert(alignof(T) <= alignment, "hvcore: elements are aligned to 64 bytes at most");
+    const std::size_t bytes = detail::element_count(extents, sizeof(T)) * sizeof(T);
+    const std::size_t first = detail::round_up(used_, alignment);
+    if (bytes != 0 && first + bytes > capacity_) {
+      detail::raise<usage_error>("a tensor of ", bytes,
+                                 " bytes does not fit in a fusion buffer of ", capacity_,
+                                 " bytes, of which ", first, " are taken");
+    }
+    if (bytes == 0) {
+      return {reinterpret_cast<T*>(data()), extents};
+    }
+    used_ = first + bytes;
+    return {reinterpret_cast<T*>(data() + first), extents};
+  }
+
+  /// Makes allocate() start from the beginning again. The contents stay.
+  void reset() { used_ = 0; }
+
+  [[nodiscard]] std::byte* data() const { return memory_.get(); }
+  [[nodiscard]] std::size_t capacity() const { return capacity_; }
+  [[nodiscard]] std::size_t used() const { return used_; }
+
+ private:
+  std::shared_ptr<std::byte> memory_;
+  std::size_t capacity_ = 0;
+  std::size_t used_ = 0;
+};
+
+}  // namespace hvcore

@@ -1,0 +1,230 @@
+// The reduction of several arrays into one. Each element is combined in the order of the inputs
+// and with the same roundings on every instruction set, so results are reproducible.
+#pragma once
+
+#include <bit>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <type_traits>
+
+#include <hvcore/kernels/simd.hpp>
+#include <hvcore/reduction.hpp>
+#include <hvcore/support/bytes.hpp>
+
+namespace hvcore::detail {
+
+/// Adds or multiplies. Integers do so as unsigned, which wraps where signed would be undefined.
+template <bool Multiplies>
+struct wrapping_op {
+  template <class Value, std::size_t Lanes>
+  [[gnu::always_inline]] static void apply(simd<Value, Lanes>& a, const simd<Value, Lanes>& b) {
+    using unsigned_value =
+        typename std::conditional_t<std::integral<Value>, std::make_unsigned<Value>,
+                                    std::type_identity<Value>>::type;
+    using vector = simd<unsigned_value, Lanes>;
+    const auto x = reinterpret_cast<vector>(a);
+    const auto y = reinterpret_cast<vector>(b);
+    a = reinterpret_cast<simd<Value, Lanes>>(Multiplies ? x * y : x + y);
+  }
+};
+
+/// The minimum or maximum. NaN wins, wherever it stands.
+template <bool Largest>
+struct extreme_op {
+  template <class Value, std::size_t Lanes>
+  [[gnu::always_inline]] static void apply(simd<Value, Lanes>& a, const simd<Value, Lanes>& b) {
+    if constexpr (Largest) {
+      a = b > a ? b : a;
+    } else {
+      a = b < a ? b : a;
+    }
+    if constexpr (std::floating_point<Value>) {
+      // GCC 12 would merge the two choices into one that it computes lane by lane for AVX-512.
+      asm("" : "+m"(a));
+      a = b != b ? b : a;  // NOLINT(misc-redundant-expression)
+    }
+  }
+};
+
+struct reduce_job {
+  reduce_rule rule;
+  std::span<const std::byte* const> inputs;
+  std::span<std::byte* const> outputs;
+  std::size_t count;
+};
+
+/// Any reduction of floating-point elements, and those of integers that need no scaling.
+template <class T>
+struct vector_reduction {
+  using value = arithmetic_t<T>;
+
+  template <std::size_t VectorBytes>
+  [[gnu::always_inline]] static void run(const reduce_job& job) {
+    constexpr std::size_t lanes = VectorBytes / sizeof(value);
+    std::size_t done = 0;
+    if (job.rule.op == reduce_op::sum && job.rule.prescale == 1) {
+      done = run_blocks<simd_block<value, lanes, 4>, true>(job, done);
+    }
+    done = run_blocks<simd_block<value, lanes, 1>, false>(job, done);
+    if (done < job.count) {
+      run_tail(job, done);
+    }
+  }
+
+ private:
+  [[gnu::noinline]] static void run_tail(const reduce_job& job, std::size_t first) {
+    run_blocks<simd_block<value, 1, 1>, false>(job, first);
+  }
+
+  /// Reduces whole blocks from `first` on, and returns where it stopped. The branches go the same
+  /// way for every block; they cost less than a copy of the loop for each case would to compile.
+  template <class Block, bool IsPlainSum>
+  [[gnu::always_inline]] static std::size_t run_blocks(const reduce_job& shared,
+                                                       std::size_t first) {
+    const reduce_job job = shared;  // Stores through std::byte* could alias the original.
+    const factors scale(job.rule);
+    for (; first + Block::size <= job.count; first += Block::size) {
+      const std::size_t offset = first * sizeof(T);
+      Block total;
+      load<IsPlainSum>(total, job.inputs.front() + offset, scale);
+      for (const std::byte* const input : job.inputs.subspan(1)) {
+        Block next;
+        load<IsPlainSum>(next, input + offset, scale);
+        combine<IsPlainSum>(job.rule.op, total, next);
+      }
+      finish(total, scale);
+      total.template store<T>(job.outputs, offset);
+    }
+    return first;
+  }
+
+  struct factors {
+    explicit factors(const reduce_rule& rule)
+        : before(static_cast<value>(rule.prescale)),
+          divisor(static_cast<value>(rule.divisor)),
+          reciprocal(static_cast<value>(1.0 / rule.divisor)),
+          after(static_cast<value>(rule.postscale)),
+          scales_before(rule.prescale != 1),
+          divides(rule.divisor != 1),
+          reciprocal_is_exact(std::has_single_bit(static_cast<unsigned>(rule.divisor))),
+          scales_after(rule.postscale != 1) {}
+
+    value before, divisor, reciprocal, after;
+    bool scales_before, divides, reciprocal_is_exact, scales_after;
+  };
+
+  template <bool IsPlainSum, class Block>
+  [[gnu::always_inline]] static void load(Block& block, const std::byte* from,
+                                          [[maybe_unused]] const factors& scale) {
+    block.template load<T>(from);
+    if constexpr (floating_element<T> && !IsPlainSum) {
+      if (scale.scales_before) {
+        block.multiply_unfused(scale.before);
+      }
+    }
+  }
+
+  template <bool IsPlainSum, class Block>
+  [[gnu::always_inline]] static void combine(reduce_op op, Block& total, const Block& next) {
+    if (IsPlainSum || op == reduce_op::sum) {
+      total.template combine<wrapping_op<false>>(next);
+    } else if (op == reduce_op::product) {
+      total.template combine<wrapping_op<true>>(next);
+    } else if (op == reduce_op::min) {
+      total.template combine<extreme_op<false>>(next);
+    } else {
+      total.template combine<extreme_op<true>>(next);
+    }
+  }
+
+  template <class Block>
+  [[gnu::always_inline]] static void finish([[maybe_unused]] Block& total,
+                                            [[maybe_unused]] const factors& scale) {
+    if constexpr (floating_element<T>) {
+      if (scale.divides && scale.reciprocal_is_exact) {
+        total.multiply(scale.reciprocal);
+      } else if (scale.divides) {
+        total.divide(scale.divisor);
+      }
+      if (scale.scales_after) {
+        total.multiply(scale.after);
+      }
+    }
+  }
+};
+
+/// Multiplies in double, truncates toward zero and saturates. A factor of 1 keeps every bit.
+template <std::integral T>
+T scale_integer(T value, double factor) {
+  using limits = std::numeric_limits<T>;
+  if (factor == 1) {
+    return value;
+  }
+  const double scaled = static_cast<double>(value) * factor;
+  if (scaled >= static_cast<double>(limits::max())) {
+    return limits::max();
+  }
+  return scaled <= static_cast<double>(limits::min()) ? limits::min() : static_cast<T>(scaled);
+}
+
+/// Integer reductions that scale or divide. They accumulate in 64 bits.
+template <std::integral T>
+void reduce_scaled_integers(const reduce_job& job) {
+  using wide = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
+  const auto combine = [op = job.rule.op](wide a, wide b) {
+    const auto x = static_cast<std::uint64_t>(a);
+    const auto y = static_cast<std::uint64_t>(b);
+    if (op == reduce_op::sum || op == reduce_op::product) {
+      return static_cast<wide>(op == reduce_op::sum ? x + y : x * y);
+    }
+    return (op == reduce_op::min) == (b < a) ? b : a;
+  };
+  for (std::size_t offset = 0; offset < job.count * sizeof(T); offset += sizeof(T)) {
+    const auto load = [&](const std::byte* input) {
+      return static_cast<wide>(scale_integer(load_unaligned<T>(input + offset), job.rule.prescale));
+    };
+    wide total = load(job.inputs.front());
+    for (const std::byte* const input : job.inputs.subspan(1)) {
+      total = combine(total, load(input));
+    }
+    const auto reduced = static_cast<T>(total / static_cast<wide>(job.rule.divisor));
+    for (std::byte* const output : job.outputs) {
+      store_unaligned(output + offset, scale_integer(reduced, job.rule.postscale));
+    }
+  }
+}
+
+/// `T` is a floating-point element, a fixed-width integer or bool.
+template <class T>
+void reduce_with(instruction_set set, reduce_job job) {
+  if constexpr (std::same_as<T, bool>) {
+    const bool is_or = job.rule.op == reduce_op::sum || job.rule.op == reduce_op::max;
+    job.rule.op = is_or ? reduce_op::max : reduce_op::min;
+    reduce_with<std::uint8_t>(set, job);
+  } else {
+    if constexpr (std::integral<T>) {
+      if (job.rule.divisor != 1 || job.rule.prescale != 1 || job.rule.postscale != 1) {
+        return reduce_scaled_integers<T>(job);
+      }
+    }
+    run_vectorised<vector_reduction<T>>(set, job);
+  }
+}
+
+/// A reduce_kernel.
+template <class T>
+void reduce_elements(const reduce_rule& rule, std::span<const std::byte* const> inputs,
+                     std::span<std::byte* const> outputs, std::size_t count) {
+  reduce_with<T>(best_instruction_set(), {rule, inputs, outputs, count});
+}
+
+/// Applies the factors of `rule` to one array, in place or into another.
+inline void scale_elements(reduce_kernel kernel, const reduce_rule& rule, const std::byte* from,
+                           std::byte* to, std::size_t count) {
+  kernel(rule, std::span(&from, 1), std::span(&to, 1), count);
+}
+
+}  // namespace hvcore::detail

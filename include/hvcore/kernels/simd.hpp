@@ -1,0 +1,225 @@
+// Vectors of any width, written once with the compiler's vector types. Code that uses them is
+// inlined into a function compiled for one instruction set, so a plain -O2 build holds them all.
+// Vectors pass by reference because their calling convention depends on the instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <type_traits>
+
+#include <hvcore/element.hpp>
+
+namespace hvcore::detail {
+
+enum class instruction_set : std::uint8_t { portable, avx2, avx512 };
+
+inline instruction_set best_instruction_set() {
+#if defined(__x86_64__)
+  static const instruction_set best = [] {
+    __builtin_cpu_init();  // In case this runs before the runtime's own initialiser.
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      return instruction_set::avx512;
+    }
+    // Every processor with AVX2 has F16C.
+    return __builtin_cpu_supports("avx2") ? instruction_set::avx2 : instruction_set::portable;
+  }();
+  return best;
+#else
+  return instruction_set::portable;
+#endif
+}
+
+template <class Kernel, class... Arguments>
+[[gnu::noinline]] void run_portable(const Arguments&... arguments) {
+  Kernel::template run<16>(arguments...);
+}
+
+#if defined(__x86_64__)
+template <class Kernel, class... Arguments>
+[[gnu::target("avx2,f16c")]] void run_avx2(const Arguments&... arguments) {
+  Kernel::template run<32>(arguments...);
+}
+
+template <class Kernel, class... Arguments>
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,f16c")]] void run_avx512(
+    const Arguments&... arguments) {
+  Kernel::template run<64>(arguments...);
+}
+#endif
+
+/// Calls `Kernel::run<bytes in a vector>(arguments...)`, which must be always_inline.
+template <class Kernel, class... Arguments>
+void run_vectorised([[maybe_unused]] instruction_set set, const Arguments&... arguments) {
+#if defined(__x86_64__)
+  if (set == instruction_set::avx512) {
+    return run_avx512<Kernel>(arguments...);
+  }
+  if (set == instruction_set::avx2) {
+    return run_avx2<Kernel>(arguments...);
+  }
+#endif
+  run_portable<Kernel>(arguments...);
+}
+
+template <class T, std::size_t Lanes>
+struct simd_of {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+
+template <class T, std::size_t Lanes>
+using simd = typename simd_of<T, Lanes>::type;
+
+/// The type in which arithmetic on `T` is done.
+template <class T>
+using arithmetic_t = std::conditional_t<half_element<T>, float, T>;
+
+/// Converts between vectors of `T` as stored and as computed.
+template <class T, std::size_t Lanes>
+struct lane_format {
+  using stored = simd<T, Lanes>;
+
+  [[gnu::always_inline]] static void widen(stored& to, const stored& from) { to = from; }
+  [[gnu::always_inline]] static void narrow(stored& to, const stored& from) { to = from; }
+};
+
+template <std::size_t Lanes>
+struct lane_format<float16, Lanes> {
+  using stored = simd<std::uint16_t, Lanes>;
+
+  static void widen(simd<float, Lanes>& to, const stored& from) {
+    for (std::size_t lane = 0; lane < Lanes; ++lane) {
+      to[lane] = static_cast<float>(float16::from_bits(from[lane]));
+    }
+  }
+
+  static void narrow(stored& to, const simd<float, Lanes>& from) {
+    for (std::size_t lane = 0; lane < Lanes; ++lane) {
+      to[lane] = float16(from[lane]).bits();
+    }
+  }
+};
+
+#if defined(__x86_64__)
+// Assembly, because <immintrin.h> would add a second to the compilation of every user's file.
+template <>
+struct lane_format<float16, 8> {
+  using stored = simd<std::uint16_t, 8>;
+
+  [[gnu::target("avx2,f16c")]] static void widen(simd<float, 8>& to, const stored& from) {
+    asm("vcvtph2ps {%1, %0|%0, %1}" : "=x"(to) : "x"(from));
+  }
+
+  [[gnu::target("avx2,f16c")]] static void narrow(stored& to, const simd<float, 8>& from) {
+    asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(to) : "x"(from));
+  }
+};
+
+template <>
+struct lane_format<float16, 16> {
+  using stored = simd<std::uint16_t, 16>;
+
+  [[gnu::target("avx512f")]] static void widen(simd<float, 16>& to, const stored& from) {
+    asm("vcvtph2ps {%1, %0|%0, %1}" : "=v"(to) : "v"(from));
+  }
+
+  [[gnu::target("avx512f")]] static void narrow(stored& to, const simd<float, 16>& from) {
+    asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=v"(to) : "v"(from));
+  }
+};
+#endif
+
+template <std::size_t Lanes>
+struct lane_format<bfloat16, Lanes> {
+  using stored = simd<std::uint16_t, Lanes>;
+  using words = simd<std::uint32_t, Lanes>;
+
+  [[gnu::always_inline]] static void widen(simd<float, Lanes>& to, const stored& from) {
+    const words bits = __builtin_convertvector(from, words) << 16;
+    std::memcpy(&to, &bits, sizeof(to));
+  }
+
+  [[gnu::always_inline]] static void narrow(stored& to, const simd<float, Lanes>& from) {
+    words bits;
+    std::memcpy(&bits, &from, sizeof(bits));
+    const words upper = bits >> 16;
+    const words rounded = (bits + 0x7fff + (upper & 1)) >> 16;
+    const words result = (bits & float_magnitude_mask) > float_infinity ? upper | 0x40 : rounded;
+    to = __builtin_convertvector(result, stored);
+  }
+};
+
+/// `Count` vectors of consecutive elements, meant to stay in registers.
+template <class Value, std::size_t Lanes, std::size_t Count>
+struct simd_block {
+  using vector = simd<Value, Lanes>;
+  static constexpr std::size_t size = Lanes * Count;
+
+  vector parts[Count];  // NOLINT(*-avoid-c-arrays): std::array would drop the vector attribute.
+
+  /// Reads `T`s from unaligned memory.
+  template <class T>
+  [[gnu::always_inline]] void load(const std::byte* from) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Count; ++i) {
+      typename lane_format<T, Lanes>::stored stored;
+      std::memcpy(&stored, from + i * sizeof(stored), sizeof(stored));
+      lane_format<T, Lanes>::widen(parts[i], stored);
+    }
+  }
+
+  /// Rounds to `T` once, and writes the result at `offset` in each of `outputs`.
+  template <class T>
+  [[gnu::always_inline]] void store(std::span<std::byte* const> outputs, std::size_t offset) const {
+    typename lane_format<T, Lanes>::stored stored[Count];  // NOLINT(*-avoid-c-arrays)
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Count; ++i) {
+      lane_format<T, Lanes>::narrow(stored[i], parts[i]);
+    }
+    for (std::byte* const output : outputs) {
+#pragma GCC unroll 4
+      for (std::size_t i = 0; i < Count; ++i) {
+        std::memcpy(output + offset + i * sizeof(stored[i]), &stored[i], sizeof(stored[i]));
+      }
+    }
+  }
+
+  [[gnu::always_inline]] void multiply(Value factor) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Count; ++i) {
+      parts[i] *= factor;
+    }
+  }
+
+  /// Multiplies, and keeps the compiler from fusing that with a later addition: only some
+  /// instruction sets could, and their bits would differ.
+  [[gnu::always_inline]] void multiply_unfused(Value factor) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Count; ++i) {
+      vector product = parts[i] * factor;
+      asm("" : "+m"(product));
+      parts[i] = product;
+    }
+  }
+
+  [[gnu::always_inline]] void divide(Value divisor) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Count; ++i) {
+      parts[i] /= divisor;
+    }
+  }
+
+  /// Calls `Op::apply(own vector, other's vector)` for each vector.
+  template <class Op>
+  [[gnu::always_inline]] void combine(const simd_block& other) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Count; ++i) {
+      Op::template apply<Value, Lanes>(parts[i], other.parts[i]);
+    }
+  }
+};
+
+}  // namespace hvcore::detail

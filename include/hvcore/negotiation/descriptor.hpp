@@ -1,0 +1,169 @@
+// Everything about a call on which ranks must agree.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <hvcore/element.hpp>
+#include <hvcore/options.hpp>
+#include <hvcore/shape.hpp>
+#include <hvcore/support/bytes.hpp>
+#include <hvcore/support/hash.hpp>
+
+namespace hvcore::detail {
+
+enum class collective : std::uint8_t {
+  allreduce,
+  reduce,
+  reducescatter,
+  sparse_allreduce,
+  broadcast,
+  broadcast_bytes,
+  allgather,
+  allgather_bytes,
+  alltoall,
+  barrier,
+  join,
+  connect,
+  make_fusion_buffer,
+  split,
+  subgroup,
+  start_timeline,
+  stop_timeline,
+  refused,  ///< Stands in for a call that its own rank rejected, so that the others hear of it.
+};
+
+struct collective_traits {
+  std::string_view name;
+  bool reduces = false;
+  bool has_root = false;
+  bool ragged = false;          ///< The first extent may differ between ranks.
+  bool needs_rows = false;      ///< Scalars are refused.
+  bool needs_everyone = false;  ///< It cannot run while a rank is joined.
+};
+
+inline const collective_traits& traits_of(collective kind) {
+  static constexpr std::array<collective_traits, 18> table{{
+      {.name = "allreduce", .reduces = true},
+      {.name = "reduce", .reduces = true, .has_root = true},
+      {.name = "reducescatter", .reduces = true, .needs_rows = true},
+      {.name = "sparse_allreduce", .reduces = true, .ragged = true, .needs_rows = true},
+      {.name = "broadcast", .has_root = true},
+      {.name = "broadcast_bytes", .has_root = true, .ragged = true},
+      {.name = "allgather", .ragged = true, .needs_rows = true},
+      {.name = "allgather_bytes", .ragged = true},
+      {.name = "alltoall", .ragged = true, .needs_rows = true},
+      {.name = "barrier"},
+      {.name = "join"},
+      {.name = "connect", .needs_everyone = true},
+      {.name = "make_fusion_buffer", .needs_everyone = true},
+      {.name = "split", .needs_everyone = true},
+      {.name = "subgroup", .needs_everyone = true},
+      {.name = "start_timeline", .needs_everyone = true},
+      {.name = "stop_timeline", .needs_everyone = true},
+      {.name = "refused call"},
+  }};
+  return table[static_cast<std::size_t>(kind)];
+}
+
+/// The arguments that apply to all tensors of a call.
+struct call_header {
+  collective kind = collective::barrier;
+  reduce_op op = reduce_op::sum;
+  compression wire = compression::none;
+  int root = 0;
+  double prescale = 1;
+  double postscale = 1;
+};
+
+struct tensor_signature {
+  element_info element;
+  shape extents;
+};
+
+struct descriptor {
+  call_header header;
+  call_name name;
+  std::uint64_t sequence = 0;  ///< Of an unnamed call: its place among them, from 1.
+  std::vector<tensor_signature> tensors;
+  std::string details;  ///< Of a set-up call: further properties. Of a refused one: the reason.
+};
+
+/// Adds a property to `descriptor::details`.
+inline void write_property(std::string& record, std::string_view property, std::string_view value) {
+  write_text(record, property);
+  write_text(record, value);
+}
+
+// A key identifies a call on all ranks. Its lowest bit is set for a named one.
+inline std::uint64_t named_key(std::string_view name) {
+  return hasher().add(name).value() | 1;
+}
+
+inline std::uint64_t unnamed_key(std::uint64_t joins, std::uint64_t sequence) {
+  return (hasher(joins << 48).add(sequence).value() | 2) & ~std::uint64_t{1};
+}
+
+constexpr bool is_named(std::uint64_t key) {
+  return (key & 1) != 0;
+}
+
+inline std::uint64_t digest_of(const call_header& header) {
+  hasher hash;
+  hash.add(static_cast<std::uint64_t>(header.kind) | static_cast<std::uint64_t>(header.op) << 8 |
+           static_cast<std::uint64_t>(header.wire) << 16 |
+           static_cast<std::uint64_t>(header.root) << 32);
+  if (header.prescale != 1 || header.postscale != 1) {
+    hash.add(std::bit_cast<std::uint64_t>(header.prescale));
+    hash.add(std::bit_cast<std::uint64_t>(header.postscale));
+  }
+  return hash.value();
+}
+
+constexpr std::uint64_t pack(element_info element) {
+  return static_cast<std::uint64_t>(element.type) | std::uint64_t{element.size} << 32;
+}
+
+/// Equal on all ranks if their calls agree. It hashes the name anew, so two names that share a key
+/// are a mismatch and not a wrong result.
+inline std::uint64_t digest_of(const descriptor& call) {
+  hasher hash(digest_of(call.header));
+  if (!call.name.empty()) {
+    hash.add(call.name.view());
+  }
+  const std::size_t first_agreed = traits_of(call.header.kind).ragged ? 1 : 0;
+  for (const tensor_signature& tensor : call.tensors) {
+    hash.add(pack(tensor.element) | tensor.extents.size() << 8);
+    for (std::size_t d = first_agreed; d < tensor.extents.size(); ++d) {
+      hash.add(tensor.extents[d]);
+    }
+  }
+  if (!call.details.empty() && call.header.kind != collective::refused) {
+    hash.add(call.details);
+  }
+  return hash.value();
+}
+
+/// What a joined rank needs in order to take part in a call that it did not make.
+[[gnu::cold]] inline void write_outline(std::string& record, const descriptor& call) {
+  write_value(record, call.header);
+  write_value(record, call.tensors.size());
+  for (const tensor_signature& tensor : call.tensors) {
+    write_value(record, tensor);
+  }
+}
+
+[[gnu::cold]] inline void read_outline(record_reader& record, descriptor& call) {
+  call.header = record.read_value<call_header>();
+  call.tensors.clear();
+  for (auto left = record.read_value<std::size_t>(); left != 0; --left) {
+    call.tensors.push_back(record.read_value<tensor_signature>());
+  }
+}
+
+}  // namespace hvcore::detail

@@ -1,0 +1,128 @@
+// The options of each collective. Every field has a default; give those you need, in order.
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace hvcore {
+
+enum class reduce_op : std::uint8_t { sum, average, min, max, product, adasum };
+
+/// The type in which float and double elements travel. Other elements travel as they are.
+enum class compression : std::uint8_t { none, float16, bfloat16 };
+
+constexpr std::string_view to_string(reduce_op op) {
+  constexpr std::array<std::string_view, 6> names{"sum", "average", "min",
+                                                  "max", "product", "adasum"};
+  const auto index = static_cast<std::size_t>(op);
+  return index < names.size() ? names[index] : "unknown";
+}
+
+constexpr std::string_view to_string(compression wire) {
+  constexpr std::array<std::string_view, 3> names{"none", "float16", "bfloat16"};
+  const auto index = static_cast<std::size_t>(wire);
+  return index < names.size() ? names[index] : "unknown";
+}
+
+/// The name by which ranks match a call; empty for an unnamed call. It keeps its own copy of the
+/// text, so options cannot dangle, and allocates only for unusually long names.
+class call_name {
+ public:
+  call_name() noexcept {}  // NOLINT(*-use-equals-default): spares zeroing the unused characters.
+
+  template <class Text>
+    requires std::convertible_to<const Text&, std::string_view>
+  call_name(const Text& text) {  // NOLINT(*-explicit-*)
+    assign(text);
+  }
+
+  call_name(const call_name& other) { assign(other.view()); }
+
+  call_name& operator=(const call_name& other) {
+    if (this != &other) {
+      assign(other.view());
+    }
+    return *this;
+  }
+
+  ~call_name() = default;
+
+  void assign(std::string_view text) {
+    if (text.size() <= short_.size()) {
+      text.copy(short_.data(), text.size());
+    } else {
+      long_ = text;
+    }
+    size_ = text.size();
+  }
+
+  [[nodiscard]] std::string_view view() const {
+    return {size_ <= short_.size() ? short_.data() : long_.data(), size_};
+  }
+
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+
+ private:
+  std::size_t size_ = 0;
+  std::array<char, 120> short_;
+  std::string long_;
+};
+
+/// For calls that take nothing but a name.
+struct call_options {
+  call_name name{};
+};
+
+/// The result is `postscale * op(prescale * input of each rank)`.
+struct allreduce_options {
+  call_name name{};
+  reduce_op op = reduce_op::sum;
+  double prescale = 1;
+  double postscale = 1;
+  hvcore::compression compression = hvcore::compression::none;
+};
+
+struct reduce_options {
+  call_name name{};
+  reduce_op op = reduce_op::sum;
+  double prescale = 1;
+  double postscale = 1;
+  int root = 0;
+};
+
+struct reducescatter_options {
+  call_name name{};
+  reduce_op op = reduce_op::sum;
+  double prescale = 1;
+  double postscale = 1;
+};
+
+/// `op` is sum or average.
+struct sparse_allreduce_options {
+  call_name name{};
+  reduce_op op = reduce_op::sum;
+  double prescale = 1;
+  double postscale = 1;
+};
+
+struct broadcast_options {
+  call_name name{};
+  int root = 0;
+};
+
+struct allgather_options {
+  call_name name{};
+};
+
+struct alltoall_options {
+  call_name name{};
+  /// How many consecutive rows go to each rank. Empty means equal parts.
+  std::vector<std::size_t> splits{};
+};
+
+}  // namespace hvcore

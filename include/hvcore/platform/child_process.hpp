@@ -1,0 +1,74 @@
+#pragma once
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <optional>
+#include <utility>
+
+#include <hvcore/platform/file.hpp>
+
+namespace hvcore::detail {
+
+/// A forked copy of this process. It dies with this object, and with the thread that made it.
+class child_process {
+ public:
+  /// Runs `body` in the child, which then exits with its result and runs no exit handlers.
+  template <class Body>
+  explicit child_process(Body&& body) {
+    const pid_t parent = ::getpid();
+    std::fflush(nullptr);  // Or the child would print the parent's buffered output again.
+    pid_ = ::fork();
+    if (pid_ < 0) {
+      raise_errno("start a process");
+    }
+    if (pid_ == 0) {
+      ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+      run_and_exit(parent, body);
+    }
+  }
+
+  child_process(child_process&& other) noexcept
+      : pid_(std::exchange(other.pid_, -1)), status_(other.status_) {}
+
+  child_process& operator=(child_process&&) = delete;
+
+  ~child_process() {
+    if (pid_ > 0 && !poll()) {
+      ::kill(pid_, SIGKILL);
+      wait();
+    }
+  }
+
+  [[nodiscard]] pid_t pid() const { return pid_; }
+
+  /// waitpid's status, once the child has ended.
+  std::optional<int> poll() { return reap(WNOHANG); }
+  int wait() { return reap(0).value_or(0); }
+
+ private:
+  template <class Body>
+  [[noreturn]] static void run_and_exit(pid_t parent, Body& body) noexcept {
+    // The parent may have died before the request to follow it took effect.
+    const int code = ::getppid() == parent ? body() : 1;
+    std::fflush(nullptr);
+    ::_exit(code);
+  }
+
+  std::optional<int> reap(int flags) {
+    int status = 0;
+    // Failure means that the application ignores SIGCHLD or reaped the child: it has ended.
+    if (!status_ && retry_interrupted([&] { return ::waitpid(pid_, &status, flags); }) != 0) {
+      status_ = status;
+    }
+    return status_;
+  }
+
+  pid_t pid_ = -1;
+  std::optional<int> status_;
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,187 @@
+#pragma once
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <hvcore/platform/file.hpp>
+
+namespace hvcore::detail {
+
+/// The process and user at the other end of a Unix socket.
+inline std::optional<ucred> peer_credentials(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
+    return std::nullopt;
+  }
+  return peer;
+}
+
+/// Sleeps until one of `sockets` has something to read or has been closed, for at most `limit`.
+inline void wait_readable(std::span<pollfd> sockets, std::chrono::milliseconds limit) {
+  ::poll(sockets.data(), sockets.size(), static_cast<int>(limit.count()));
+}
+
+/// A non-blocking Unix socket for short packets, in the abstract namespace: its name is no file
+/// and goes with it. Such names have no permissions, so check is_same_user() before trusting one.
+class local_socket {
+ public:
+  static constexpr std::size_t max_packet = 4096;
+
+  struct packet {
+    std::string text;  ///< Empty if the other end has closed.
+    file_descriptor file;
+  };
+
+  local_socket() = default;
+
+  /// Not open if the name is taken.
+  [[gnu::cold]] static local_socket listen(std::string_view name) {
+    local_socket socket = open();
+    const address at(name);
+    if (::bind(socket.fd_.get(), at.get(), at.size) != 0) {
+      if (errno != EADDRINUSE) {
+        raise_errno("bind a socket");
+      }
+      return {};
+    }
+    if (::listen(socket.fd_.get(), SOMAXCONN) != 0) {
+      raise_errno("listen on a socket");
+    }
+    return socket;
+  }
+
+  /// Not open if nobody listens yet.
+  [[gnu::cold]] static local_socket connect(std::string_view name) {
+    local_socket socket = open();
+    const address at(name);
+    if (::connect(socket.fd_.get(), at.get(), at.size) == 0) {
+      return socket;
+    }
+    if (errno != ECONNREFUSED && errno != EAGAIN && errno != EINTR) {
+      raise_errno("connect a socket");
+    }
+    return {};
+  }
+
+  /// Not open if nobody is waiting.
+  [[nodiscard, gnu::cold]] local_socket accept() const {
+    file_descriptor fd(::accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!fd && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
+      raise_errno("accept a connection");
+    }
+    return local_socket(std::move(fd));
+  }
+
+  explicit operator bool() const { return static_cast<bool>(fd_); }
+
+  [[nodiscard]] pollfd readable() const { return {fd_.get(), POLLIN, 0}; }
+
+  [[nodiscard]] bool is_same_user() const {
+    const std::optional<ucred> peer = peer_credentials(fd_.get());
+    return peer && peer->uid == ::geteuid();
+  }
+
+  /// Sends 1 to max_packet bytes, and `file` if it is open. A closed peer shows in receive().
+  [[gnu::cold]] void send(std::string_view text, const file_descriptor& file = {}) const {
+    envelope out(const_cast<char*>(text.data()), text.size());  // NOLINT(*-const-cast): only read.
+    if (file) {
+      cmsghdr* rights = CMSG_FIRSTHDR(&out.header);
+      rights->cmsg_level = SOL_SOCKET;
+      rights->cmsg_type = SCM_RIGHTS;
+      rights->cmsg_len = CMSG_LEN(sizeof(int));
+      const int fd = file.get();
+      std::memcpy(CMSG_DATA(rights), &fd, sizeof(fd));
+    } else {
+      out.header.msg_control = nullptr;
+      out.header.msg_controllen = 0;
+    }
+    if (::sendmsg(fd_.get(), &out.header, MSG_NOSIGNAL) < 0 && errno != EPIPE &&
+        errno != ECONNRESET) {
+      raise_errno("send on a socket");
+    }
+  }
+
+  /// Nothing if no packet has come yet.
+  [[nodiscard, gnu::cold]] std::optional<packet> receive() const {
+    packet received{std::string(max_packet, '\0'), {}};
+    envelope in(received.text.data(), max_packet);
+    ssize_t size = ::recvmsg(fd_.get(), &in.header, MSG_CMSG_CLOEXEC);
+    if (size < 0 && errno == ECONNRESET) {
+      // A peer that closed with input unread reports that first; its last packet may follow.
+      size = ::recvmsg(fd_.get(), &in.header, MSG_CMSG_CLOEXEC);
+    }
+    if (size < 0) {
+      if (errno != EAGAIN) {
+        raise_errno("receive on a socket");
+      }
+      return std::nullopt;
+    }
+    received.text.resize(static_cast<std::size_t>(size));
+    const cmsghdr* rights = CMSG_FIRSTHDR(&in.header);
+    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
+      received.file = file_descriptor(fd);
+    }
+    return received;
+  }
+
+ private:
+  struct address {
+    explicit address(std::string_view name) {
+      un.sun_family = AF_UNIX;
+      const std::size_t length = name.copy(&un.sun_path[1], sizeof(un.sun_path) - 1);
+      size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+    }
+
+    [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&un); }
+
+    sockaddr_un un{};
+    socklen_t size = 0;
+  };
+
+  /// A message header for one buffer and one descriptor.
+  struct envelope {
+    envelope(char* data, std::size_t size) : body{data, size} {
+      header.msg_iov = &body;
+      header.msg_iovlen = 1;
+      header.msg_control = control.data();
+      header.msg_controllen = control.size();
+    }
+
+    envelope(const envelope&) = delete;
+    envelope& operator=(const envelope&) = delete;
+
+    iovec body;
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+    msghdr header{};
+  };
+
+  explicit local_socket(file_descriptor fd) : fd_(std::move(fd)) {}
+
+  static local_socket open() {
+    file_descriptor fd(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    if (!fd) {
+      raise_errno("open a socket");
+    }
+    return local_socket(std::move(fd));
+  }
+
+  file_descriptor fd_;
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,55 @@
+// The first stage of every wait for another rank.
+#pragma once
+
+#include <sched.h>
+
+#include <chrono>
+
+#include <hvcore/platform/clock.hpp>
+
+namespace hvcore::detail {
+
+inline void cpu_relax() {
+#if defined(__x86_64__)
+  asm volatile("pause");
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+struct spin_policy {
+  /// Longer than a sleeping thread takes to wake, or two ranks would put each other to sleep in
+  /// turn for ever.
+  std::chrono::nanoseconds budget = std::chrono::microseconds(200);
+
+  /// Whether to offer the core between polls, because the awaited rank may need it.
+  bool yields = false;
+};
+
+/// Polls `done` until it holds or the budget is spent, and returns whether it held.
+template <class Done>
+bool spin_until(const spin_policy& policy, Done&& done) {
+  const int polls_per_reading = policy.yields ? 1 : 32;
+  clock::time_point deadline{};
+  while (true) {
+    for (int poll = 0; poll < polls_per_reading; ++poll) {
+      if (done()) {
+        return true;
+      }
+      if (policy.yields) {
+        ::sched_yield();
+      } else {
+        cpu_relax();
+      }
+    }
+    // The shortest waits never read the clock.
+    const clock::time_point now = clock::now();
+    if (deadline == clock::time_point{}) {
+      deadline = now + policy.budget;
+    } else if (now >= deadline) {
+      return done();
+    }
+  }
+}
+
+}  // namespace hvcore::detail

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+#include <hvcore/engine/engine.hpp>
+
+namespace hvcore {
+namespace detail {
+
+/// A result_sink that gives the caller a `Result` in the end.
+template <class Result>
+class result_source : public result_sink {
+ public:
+  using result_type = Result;
+
+  /// Once, after the call has succeeded.
+  virtual Result take() = 0;
+};
+
+}  // namespace detail
+
+/// A collective in progress, which will yield a `Result`. Move-only; use it from one thread at a
+/// time. Its tensors must stay alive and untouched, and its name stays taken, until wait() returns,
+/// test() returns true, or it is destroyed. It may outlive its communicator.
+template <class Result>
+class [[nodiscard]] basic_request {
+ public:
+  /// No collective. It counts as finished.
+  basic_request() = default;
+
+  /// For communicators.
+  basic_request(std::shared_ptr<detail::engine> engine, const detail::call& call,
+                std::unique_ptr<detail::result_source<Result>> source)
+      : engine_(std::move(engine)), source_(std::move(source)), operation_(&engine_->start(call)) {}
+
+  basic_request(basic_request&& other) noexcept { swap(other); }
+
+  basic_request& operator=(basic_request&& other) noexcept {
+    basic_request(std::move(other)).swap(*this);
+    return *this;
+  }
+
+  /// Waits for an unfinished collective, and logs its error. While an exception is propagating it
+  /// waits only a second, and then shuts the communicator down. Either way, hvcore has let go of
+  /// the tensors when it returns.
+  ~basic_request() {
+    if (operation_ != nullptr) {
+      engine_->drop(*operation_);
+    }
+  }
+
+  /// Waits for the collective and returns its result, or throws its error. A result can be taken
+  /// once; an error is thrown every time.
+  Result wait() {
+    if (operation_ != nullptr) {
+      settle(engine_->wait(*operation_));
+    }
+    rethrow();
+    if constexpr (!std::is_void_v<Result>) {
+      if (!source_) {
+        detail::raise<usage_error>("the request has no result, or it has been taken");
+      }
+      return std::exchange(source_, nullptr)->take();
+    }
+  }
+
+  /// Whether the collective has finished; throws its error if it has failed. It never waits for
+  /// another rank to make the call.
+  bool test() {
+    if (operation_ != nullptr) {
+      auto outcome = engine_->test(*operation_);
+      if (!outcome) {
+        return false;
+      }
+      settle(std::move(*outcome));
+    }
+    rethrow();
+    return true;
+  }
+
+ private:
+  void swap(basic_request& other) noexcept {
+    engine_.swap(other.engine_);
+    source_.swap(other.source_);
+    std::swap(operation_, other.operation_);
+    failure_.swap(other.failure_);
+  }
+
+  void settle(std::shared_ptr<const failure> outcome) {
+    operation_ = nullptr;
+    engine_.reset();
+    failure_ = std::move(outcome);
+  }
+
+  void rethrow() const {
+    if (failure_) {
+      failure_->raise();
+    }
+    if (source_ && source_->thrown) {
+      std::rethrow_exception(source_->thrown);
+    }
+  }
+
+  std::shared_ptr<detail::engine> engine_;
+  std::unique_ptr<detail::result_source<Result>> source_;
+  detail::operation* operation_ = nullptr;
+  std::shared_ptr<const failure> failure_;
+};
+
+using request = basic_request<void>;
+
+}  // namespace hvcore

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace hvcore::detail {
+
+/// A map from nonzero 64-bit hashes, by linear probing. Unlike std::unordered_map it allocates
+/// only when it outgrows its largest size so far. Insertion and erasure invalidate pointers.
+template <class Value>
+class hash_table {
+ public:
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+  [[nodiscard]] Value* find(std::uint64_t key) {
+    entry& found = entries_[position_of(key)];
+    return found.key == key ? &found.value : nullptr;
+  }
+
+  /// The value at `key`, value-initialised if it is new.
+  Value& operator[](std::uint64_t key) {
+    reserve(size_ + 1);
+    entry& found = entries_[position_of(key)];
+    if (found.key != key) {
+      found = {key, Value{}};
+      ++size_;
+    }
+    return found.value;
+  }
+
+  void erase(std::uint64_t key) {
+    std::size_t gap = position_of(key);
+    if (entries_[gap].key != key) {
+      return;
+    }
+    // Pull back each later entry of the run whose probe sequence passes through the gap.
+    for (std::size_t at = wrap(gap + 1); entries_[at].key != 0; at = wrap(at + 1)) {
+      if (wrap(at - home_of(entries_[at].key)) >= wrap(at - gap)) {
+        entries_[gap] = entries_[at];
+        gap = at;
+      }
+    }
+    entries_[gap].key = 0;
+    --size_;
+  }
+
+  void clear() {
+    for (entry& each : entries_) {
+      each.key = 0;
+    }
+    size_ = 0;
+  }
+
+  void reserve(std::size_t count) {
+    if (2 * count > entries_.size()) {
+      rehash(std::bit_ceil(2 * count));
+    }
+  }
+
+ private:
+  struct entry {
+    std::uint64_t key = 0;
+    Value value{};
+  };
+
+  [[nodiscard]] std::size_t wrap(std::size_t position) const { return position & mask_; }
+
+  // Callers keep flags in the lowest bits of a key.
+  [[nodiscard]] std::size_t home_of(std::uint64_t key) const { return wrap(key >> 8); }
+
+  [[nodiscard]] std::size_t position_of(std::uint64_t key) const {
+    std::size_t at = home_of(key);
+    while (entries_[at].key != 0 && entries_[at].key != key) {
+      at = wrap(at + 1);
+    }
+    return at;
+  }
+
+  [[gnu::cold]] void rehash(std::size_t capacity) {
+    const std::vector<entry> old = std::exchange(entries_, std::vector<entry>(capacity));
+    mask_ = capacity - 1;
+    for (const entry& each : old) {
+      if (each.key != 0) {
+        entries_[position_of(each.key)] = each;
+      }
+    }
+  }
+
+  std::vector<entry> entries_ = std::vector<entry>(16);
+  std::size_t mask_ = 15;
+  std::size_t size_ = 0;
+};
+
+}  // namespace hvcore::detail

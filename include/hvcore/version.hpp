@@ -1,0 +1,16 @@
+#pragma once
+
+namespace hvcore {
+
+// CMakeLists.txt reads the package version from these three lines.
+inline constexpr int version_major = 0;
+inline constexpr int version_minor = 1;
+inline constexpr int version_patch = 0;
+
+namespace detail {
+
+/// Rises with any change to what ranks send each other or keep in shared memory.
+inline constexpr int protocol_version = 1;
+
+}  // namespace detail
+}  // namespace hvcore

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <hvcore/config.hpp>
+#include <hvcore/error.hpp>
+#include <hvcore/log.hpp>
+#include <hvcore/platform/clock.hpp>
+#include <hvcore/platform/spin.hpp>
+
+namespace hvcore {
+namespace detail {
+
+class engine;
+
+/// How long a rank that is leaving still waits for the others.
+inline constexpr seconds parting_grace{1};
+
+inline std::string timeout_advice(seconds limit) {
+  return concat("The limit of ", seconds_text(limit.count()),
+                " is config::timeout (HVCORE_TIMEOUT).");
+}
+
+}  // namespace detail
+
+/// Every wait of a backend for other ranks goes through this, which makes it cheap, bounded and
+/// explained. The communicator owns it.
+class watchdog {
+ public:
+  /// Sleeps inside a wait should be no longer than this.
+  [[nodiscard]] seconds longest_sleep() const { return longest_sleep_; }
+
+  /// Returns when `done()` holds. It polls briefly, then alternates with `rest(time waited)`, which
+  /// should sleep, and should throw if the wait has become hopeless. `absent()` returns the ranks
+  /// being waited for as a std::vector<int>, empty if unknown; it is called only for a report.
+  /// Logs a stall, and throws timeout_error at the limit.
+  template <class Done, class Rest, class Absent>
+  void wait_until(Done&& done, Rest&& rest, Absent&& absent) const {
+    if (detail::spin_until(spin_, done)) {
+      return;
+    }
+    const detail::clock::time_point start = detail::clock::now();
+    bool warned = false;
+    for (seconds waited{}; !done(); waited = detail::clock::now() - start) {
+      if (needs_report(waited, warned)) {
+        report(waited, absent());
+        warned = true;
+      }
+      rest(waited);
+    }
+  }
+
+  void log(log_level level, std::string_view line) const { log_(level, line); }
+
+ private:
+  friend class detail::engine;
+
+  explicit watchdog(const config& settings)
+      : log_(settings.log_threshold, settings.log),
+        warning_(settings.stall_warning),
+        timeout_(settings.timeout),
+        start_timeout_(settings.start_timeout) {
+    for (const seconds limit : {warning_, timeout_, start_timeout_}) {
+      if (limit > seconds::zero()) {
+        longest_sleep_ = std::clamp(limit / 4, seconds(0.002), longest_sleep_);
+      }
+    }
+  }
+
+  [[nodiscard]] seconds limit() const { return starting_ ? start_timeout_ : timeout_; }
+
+  [[nodiscard]] bool is_parting(seconds waited) const {
+    return waited >= detail::parting_grace && hurried_.load(std::memory_order_relaxed) != 0;
+  }
+
+  [[nodiscard]] bool needs_report(seconds waited, bool warned) const {
+    return (!warned && detail::exceeds(waited, warning_)) || detail::exceeds(waited, limit()) ||
+           is_parting(waited);
+  }
+
+  [[gnu::cold]] void report(seconds waited, const std::vector<int>& absent) const {
+    using detail::concat;
+    const std::string who = absent.empty() ? "the other ranks" : detail::rank_list(absent);
+    const std::string what =
+        starting_ ? concat("waited ", detail::seconds_text(waited.count()), " for ", who,
+                           " to start and connect")
+                  : concat("rank ", rank_, " waited ", detail::seconds_text(waited.count()),
+                           " for ", who, " in the middle of a collective");
+    if (detail::exceeds(waited, limit())) {
+      const std::string advice = starting_
+                                     ? "The limit is config::start_timeout (HVCORE_START_TIMEOUT)."
+                                     : detail::timeout_advice(timeout_);
+      throw timeout_error(concat("timeout: ", what, ". ", advice));
+    }
+    if (is_parting(waited)) {
+      throw timeout_error(concat(what, ", and then left because it was shutting down"));
+    }
+    log_(log_level::warning, concat("stall: ", what));
+  }
+
+  detail::logger log_;
+  seconds warning_;
+  seconds timeout_;
+  seconds start_timeout_;
+  seconds longest_sleep_{0.1};
+  detail::spin_policy spin_;
+  int rank_ = 0;
+  bool starting_ = true;
+  std::atomic<int> hurried_ = 0;  // Threads that are leaving and will not wait long.
+};
+
+}  // namespace hvcore
