@@ -13,6 +13,7 @@
 
 #include <hvcore/config.hpp>
 #include <hvcore/error.hpp>
+#include <hvcore/negotiation/message.hpp>
 #include <hvcore/reduction.hpp>
 #include <hvcore/support/bytes.hpp>
 #include <hvcore/watchdog.hpp>
@@ -54,13 +55,16 @@ struct backend_properties {
 inline constexpr std::size_t max_message_size = std::size_t{63} << 10;
 
 /// Turns two control messages into one that means the same. Associative and commutative.
-using merge_function = void (*)(const_bytes a, const_bytes b, std::vector<std::byte>& out);
+inline void merge_messages(const_bytes a, const_bytes b, std::vector<std::byte>& out) {
+  out.resize(a.size() + b.size());
+  out.resize(detail::write_merged(a, b, out.data()));
+}
 
 /// These outlive the backend.
 struct backend_context {
   const config& settings;
   const watchdog& watch;
-  merge_function merge;
+  
 };
 
 struct exchange_result {

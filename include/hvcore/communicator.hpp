@@ -385,8 +385,8 @@ class communicator {
   [[nodiscard]] fusion_buffer<> make_fusion_buffer(std::size_t bytes,
                                                    const call_options& options = {}) {
     auto block = std::make_shared<shared_block>();
-    std::string details;
-    detail::write_property(details, "size", detail::concat(bytes));
+    detail::text details;
+    detail::write_property(details, "size", detail::concat({bytes}));
     set_up(detail::calls::without_tensors(detail::collective::make_fusion_buffer, options, details),
            [&](detail::transfer_context& context) {
              detail::succeed_or_fail_together(context, [&] { *block = link().allocate(bytes); });
@@ -412,8 +412,8 @@ class communicator {
     requires splitting_backend<Backend>
   {
     std::sort(ranks.begin(), ranks.end());
-    const std::string objection = detail::subgroup_objection(ranks, size());
-    const std::string details = objection.empty() ? detail::subgroup_details(ranks) : "";
+    const detail::text objection = detail::subgroup_objection(ranks, size());
+    const detail::text details = objection.empty() ? detail::subgroup_details(ranks) : "";
     detail::call call =
         detail::calls::without_tensors(detail::collective::subgroup, options, details);
     call.objection = objection;
@@ -426,7 +426,7 @@ class communicator {
   /// Starts to write a Chrome trace of every rank, subgroups included, replacing the file.
   /// Throws resource_error if any rank cannot write it.
   void start_timeline(const std::string& path, const call_options& options = {}) {
-    std::string details;
+    detail::text details;
     detail::write_property(details, "path", detail::in_quotes(path));
     set_up(detail::calls::without_tensors(detail::collective::start_timeline, options, details),
            [&](detail::transfer_context& context) {
@@ -457,8 +457,8 @@ class communicator {
 
   [[nodiscard]] detail::engine& engine() const {
     if (!engine_) {
-      detail::raise<usage_error>("the communicator is empty: it has been moved from, or this rank ",
-                                 "is not in the subgroup");
+      detail::raise<usage_error>({"the communicator is empty: it has been moved from, or this rank ",
+                                 "is not in the subgroup"});
     }
     return *engine_;
   }

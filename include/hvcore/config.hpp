@@ -72,7 +72,7 @@ namespace detail::defaults {
 [[gnu::cold]] inline std::string timeline() {
   const variable path = variable("HVCORE_TIMELINE").or_else("HOROVOD_TIMELINE");
   // Horovod's word for "not until the program asks", which needs no arming here.
-  return std::string(path.text() == "DYNAMIC" ? "" : path.text());
+  return std::string(path.value() == "DYNAMIC" ? "" : path.value());
 }
 
 [[gnu::cold]] inline log_level log_threshold() {
@@ -138,21 +138,21 @@ inline constexpr std::size_t min_chunk_size = 64;
 [[gnu::cold]] inline void check_time(seconds value, const char* setting) {
   constexpr double thirty_years = 1e9;  // Well inside what a clock's 64-bit nanoseconds hold.
   if (std::isnan(value.count()) || value.count() < 0 || value.count() > thirty_years) {
-    raise<usage_error>(setting, " is ", value.count(), " s; expected 0 to 1e9 s");
+    raise<usage_error>({setting, " is ", value.count(), " s; expected 0 to 1e9 s"});
   }
 }
 
 [[gnu::cold]] inline void check(const config& settings) {
   if (settings.chunk_size != 0 && settings.chunk_size < min_chunk_size) {
-    raise<usage_error>("chunk_size (HVCORE_CHUNK_SIZE) is ", settings.chunk_size,
-                       "; expected 0 or at least ", min_chunk_size);
+    raise<usage_error>({"chunk_size (HVCORE_CHUNK_SIZE) is ", settings.chunk_size,
+                       "; expected 0 or at least ", min_chunk_size});
   }
   if (settings.cache_capacity > max_cache_capacity) {
-    raise<usage_error>("cache_capacity (HVCORE_CACHE_CAPACITY) is ", settings.cache_capacity,
-                       "; the limit is ", max_cache_capacity);
+    raise<usage_error>({"cache_capacity (HVCORE_CACHE_CAPACITY) is ", settings.cache_capacity,
+                       "; the limit is ", max_cache_capacity});
   }
   if (settings.max_pending == 0) {
-    raise<usage_error>("max_pending (HVCORE_MAX_PENDING) is 0; expected at least 1");
+    raise<usage_error>({"max_pending (HVCORE_MAX_PENDING) is 0; expected at least 1"});
   }
   check_time(settings.stall_warning, "stall_warning (HVCORE_STALL_WARNING)");
   check_time(settings.timeout, "timeout (HVCORE_TIMEOUT)");

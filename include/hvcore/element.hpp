@@ -84,7 +84,7 @@ inline constexpr element_info element_of{detail::classify<std::remove_cv_t<T>>()
       "uint64", "float16", "bfloat16", "float32", "float64", "bool"};
   const auto index = static_cast<std::size_t>(element.type);
   return index < names.size() ? std::string(names[index])
-                              : detail::concat("a type of ", element.size, " bytes");
+                              : detail::concat({"a type of ", element.size, " bytes"}).str();
 }
 
 }  // namespace hvcore

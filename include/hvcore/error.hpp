@@ -70,23 +70,32 @@ struct failure {
 
   /// Describes the exception being handled.
   [[gnu::cold]] static failure current() {
+    failure caught;
+    const char* message = "an exception that is not a std::exception";
+    const auto note = [&](category found, const std::exception& thrown) {
+      caught.kind = found;
+      message = thrown.what();  // The caller's handler keeps the exception alive.
+    };
     try {
       throw;
-    } catch (const usage_error& e) {
-      return {category::usage, -1, e.what()};
-    } catch (const mismatch_error& e) {
-      return {category::mismatch, -1, e.what()};
-    } catch (const timeout_error& e) {
-      return {category::timeout, -1, e.what()};
-    } catch (const peer_error& e) {
-      return {category::peer, e.rank(), e.what()};
-    } catch (const resource_error& e) {
-      return {category::resource, -1, e.what()};
-    } catch (const std::exception& e) {
-      return {category::backend, -1, e.what()};
+    } catch (const usage_error& thrown) {
+      note(category::usage, thrown);
+    } catch (const mismatch_error& thrown) {
+      note(category::mismatch, thrown);
+    } catch (const timeout_error& thrown) {
+      note(category::timeout, thrown);
+    } catch (const peer_error& thrown) {
+      note(category::peer, thrown);
+      caught.rank = thrown.rank();
+    } catch (const resource_error& thrown) {
+      note(category::resource, thrown);
+    } catch (const std::exception& thrown) {
+      note(category::backend, thrown);
     } catch (...) {
-      return {category::backend, -1, "an exception that is not a std::exception"};
+      caught.kind = category::backend;
     }
+    caught.what = message;
+    return caught;
   }
 
   [[noreturn, gnu::cold]] void raise() const {
@@ -110,23 +119,25 @@ struct failure {
 
 namespace detail {
 
+/// Throws an `Error` whose message is `pieces`, joined.
 template <class Error>
-[[noreturn, gnu::cold]] void raise_pieces(std::initializer_list<text_piece> pieces) {
-  std::string what;
-  append_pieces(what, pieces);
-  throw Error(what);
+[[noreturn, gnu::cold, gnu::noinline]] void raise(text_pieces pieces) {
+  throw Error(concat(pieces).str());
 }
 
-/// Throws an `Error` whose message is `parts`, joined.
-template <class Error, class... Parts>
-[[noreturn, gnu::cold]] void raise(const Parts&... parts) {
-  raise_pieces<Error>({text_piece(parts)...});
+[[gnu::cold, gnu::noinline]] inline failure make_failure(failure::category kind, int rank,
+                                                         text_pieces pieces) {
+  return {kind, rank, concat(pieces).str()};
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise_peer_error(int rank, text_pieces pieces) {
+  throw peer_error(rank, concat(pieces).str());
 }
 
 /// What a rank is told when it needs `rank`, which ended its communicator in good order.
 inline failure rank_left(int rank) {
-  return {failure::category::peer, rank,
-          concat("rank ", rank, " left the communicator while it was still needed")};
+  return make_failure(failure::category::peer, rank,
+                      {"rank ", rank, " left the communicator while it was still needed"});
 }
 
 }  // namespace detail

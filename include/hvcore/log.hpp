@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <cstdio>
 #include <functional>
-#include <string>
 #include <string_view>
 #include <utility>
 
@@ -32,7 +31,7 @@ class logger {
         sink_(level, line);
       } else {
         // One write, so that lines from several ranks do not interleave.
-        const std::string whole = concat("hvcore: ", line, "\n");
+        const text whole = concat({"hvcore: ", line, "\n"});
         std::fwrite(whole.data(), 1, whole.size(), stderr);
       }
     } catch (...) {  // NOLINT(bugprone-empty-catch): a broken log must not fail a collective.

@@ -4,30 +4,15 @@
 #include <array>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
+
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <hvcore/compression.hpp>
+#include <hvcore/reduction.hpp>
+
 namespace hvcore {
-
-enum class reduce_op : std::uint8_t { sum, average, min, max, product, adasum };
-
-/// The type in which float and double elements travel. Other elements travel as they are.
-enum class compression : std::uint8_t { none, float16, bfloat16 };
-
-constexpr std::string_view to_string(reduce_op op) {
-  constexpr std::array<std::string_view, 6> names{"sum", "average", "min",
-                                                  "max", "product", "adasum"};
-  const auto index = static_cast<std::size_t>(op);
-  return index < names.size() ? names[index] : "unknown";
-}
-
-constexpr std::string_view to_string(compression wire) {
-  constexpr std::array<std::string_view, 3> names{"none", "float16", "bfloat16"};
-  const auto index = static_cast<std::size_t>(wire);
-  return index < names.size() ? names[index] : "unknown";
-}
 
 /// The name by which ranks match a call; empty for an unnamed call. It keeps its own copy of the
 /// text, so options cannot dangle, and allocates only for unusually long names.
@@ -84,7 +69,7 @@ struct allreduce_options {
   reduce_op op = reduce_op::sum;
   double prescale = 1;
   double postscale = 1;
-  hvcore::compression compression = hvcore::compression::none;
+  detail::compression_choice compression{};  ///< A `hvcore::compression`.
 };
 
 struct reduce_options {

@@ -1,12 +1,23 @@
 #pragma once
 
 #include <cstddef>
+#include <array>
+#include <cstdint>
 #include <span>
+#include <string_view>
 
 #include <hvcore/element.hpp>
-#include <hvcore/options.hpp>
+
 
 namespace hvcore {
+
+enum class reduce_op : std::uint8_t { sum, average, min, max, product, adasum };
+
+constexpr std::string_view to_string(reduce_op op) {
+  constexpr std::array<std::string_view, 6> names{"sum", "average", "min", "max", "product", "adasum"};
+  const auto index = static_cast<std::size_t>(op);
+  return index < names.size() ? names[index] : "unknown";
+}
 
 /// The arithmetic of a reduction: `postscale * (op over inputs of prescale * input) / divisor`.
 struct reduce_rule {

@@ -62,7 +62,7 @@ class [[nodiscard]] basic_request {
     rethrow();
     if constexpr (!std::is_void_v<Result>) {
       if (!source_) {
-        detail::raise<usage_error>("the request has no result, or it has been taken");
+        detail::raise<usage_error>({"the request has no result, or it has been taken"});
       }
       return std::exchange(source_, nullptr)->take();
     }

@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string>
 #include <type_traits>
 #include <utility>
 
@@ -50,11 +49,11 @@ class dimension_list {
   template <std::integral Value>
   constexpr void push_back(Value value) {
     if (size_ == max_extents) {
-      raise<usage_error>("a tensor has more than ", max_extents, " extents, which is the limit");
+      raise<usage_error>({"a tensor has more than ", max_extents, " extents, which is the limit"});
     }
     if constexpr (std::is_unsigned_v<Integer> && std::is_signed_v<Value>) {
       if (value < 0) {
-        raise<usage_error>("extent ", size_, " of a tensor is negative: ", value);
+        raise<usage_error>({"extent ", size_, " of a tensor is negative: ", value});
       }
     }
     values_[size_++] = static_cast<Integer>(value);
@@ -96,16 +95,17 @@ constexpr row_range shard_rows(std::size_t rows, int rank, int size) {
 namespace detail {
 
 /// "[2, 3]"; with `any_rows`, "[*, 3]".
-[[gnu::cold]] inline std::string shape_text(const shape& extents, bool any_rows = false) {
-  std::string out = "[";
+[[gnu::cold]] inline text shape_text(const shape& extents, bool any_rows = false) {
+  text out = "[";
   for (std::size_t d = 0; d < extents.size(); ++d) {
     if (d == 0 && any_rows) {
       out += "*";
     } else {
-      append(out, d == 0 ? "" : ", ", extents[d]);
+      out.append({d == 0 ? "" : ", ", extents[d]});
     }
   }
-  return out + "]";
+  out += "]";
+return out;
 }
 
 /// The number of elements, checked so that their bytes fit in a std::ptrdiff_t.
@@ -116,7 +116,7 @@ inline std::size_t element_count(const shape& extents, std::size_t element_size)
     count *= extent;
     // An empty extent must not hide absurd ones: ranks with rows multiply them out.
     if (extent != 0 && __builtin_mul_overflow(bytes, extent, &bytes)) {
-      raise<usage_error>("a tensor of shape ", shape_text(extents), " is larger than any memory");
+      raise<usage_error>({"a tensor of shape ", shape_text(extents), " is larger than any memory"});
     }
   }
   return count;
@@ -148,8 +148,8 @@ class layout {
   layout(const shape& extents, const stride_list& strides, std::size_t element_size)
       : layout(extents, element_size) {
     if (strides.size() != extents.size()) {
-      raise<usage_error>("a tensor of shape ", shape_text(extents), " needs ", extents.size(),
-                         " strides, not ", strides.size());
+      raise<usage_error>({"a tensor of shape ", shape_text(extents), " needs ", extents.size(),
+                         " strides, not ", strides.size()});
     }
     for (std::size_t d = 0; d < extents.size() && count_ != 0; ++d) {
       if (extents[d] > 1 && strides[d] != contiguous_stride(d)) {

@@ -11,14 +11,14 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 #include <type_traits>
-#include <vector>
 
 #include <hvcore/backends/shm.hpp>
 #include <hvcore/communicator.hpp>
 #include <hvcore/front/scoreboard.hpp>
 #include <hvcore/platform/child_process.hpp>
+#include <hvcore/platform/thread.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore {
 
@@ -69,18 +69,17 @@ class spawner {
   }
 
   [[gnu::cold]] void run_threads() {
-    std::vector<std::jthread> threads;
-    threads.reserve(static_cast<std::size_t>(size_));
-    for (int rank = 0; rank < size_; ++rank) {
-      threads.emplace_back([this, rank] { run_rank(rank); });
-    }
-  }
+    lean_vector<joining_thread> threads;
+for (int rank = 0; rank < size_; ++rank) {
+threads.push_back(joining_thread([this, rank] { run_rank(rank); }));
+}
+}
 
-  [[gnu::cold]] int run_child(int rank) {
+[[gnu::cold]] int run_child(int rank) {
     // As under a launcher, a communicator that the rank makes by itself finds the same group.
     // NOLINTBEGIN(concurrency-mt-unsafe): a forked child has one thread.
-    ::setenv("HVCORE_RANK", concat(rank).c_str(), 1);
-    ::setenv("HVCORE_SIZE", concat(size_).c_str(), 1);
+    ::setenv("HVCORE_RANK", concat({rank}).str().c_str(), 1);
+    ::setenv("HVCORE_SIZE", concat({size_}).str().c_str(), 1);
     ::setenv("HVCORE_JOB", job_.c_str(), 1);
     // NOLINTEND(concurrency-mt-unsafe)
     run_rank(rank);
@@ -89,10 +88,10 @@ class spawner {
   }
 
   [[gnu::cold]] void run_processes() {
-    std::vector<child_process> children;  // Their destructors end any that remain.
+    lean_vector<child_process> children;  // Their destructors end any that remain.
     children.reserve(static_cast<std::size_t>(size_));
     for (int rank = 0; rank < size_; ++rank) {
-      children.emplace_back([this, rank] { return run_child(rank); });
+      children.push_back(child_process([this, rank] { return run_child(rank); }));
     }
     std::optional<clock::time_point> failed_at;
     while (!failed_at || clock::now() - *failed_at < options_.grace) {
@@ -109,7 +108,7 @@ class spawner {
   }
 
   /// Returns how many children have ended.
-  [[gnu::cold]] int reap(std::vector<child_process>& children) {
+  [[gnu::cold]] int reap(lean_vector<child_process>& children) {
     int ended = 0;
     leaving_ = false;
     for (int rank = 0; rank < size_; ++rank) {
@@ -117,25 +116,25 @@ class spawner {
       leaving_ = leaving_ || (!status && board_.has_ended(rank));
       ended += status ? 1 : 0;
       if (status && *status != 0) {
-        board_.record(rank, {.what = describe_exit(*status)});
+        board_.record(rank, {.what = describe_exit(*status).str()});
       }
     }
     return ended;
   }
 
-  [[gnu::cold]] static std::string describe_exit(int status) {
+  [[gnu::cold]] static text describe_exit(int status) {
     if (WIFSIGNALED(status)) {
       const char* name = ::strsignal(WTERMSIG(status));  // NOLINT(concurrency-mt-unsafe)
-      return concat("it was killed by signal ", WTERMSIG(status), " (", name, ")");
+      return concat({"it was killed by signal ", WTERMSIG(status), " (", name, ")"});
     }
-    return concat("it exited with status ", WEXITSTATUS(status));
+    return concat({"it exited with status ", WEXITSTATUS(status)});
   }
 
   int size_;
   const spawn_options& options_;
   body work_;
   scoreboard board_;
-  std::string job_ = concat("spawn-", random_token());
+  std::string job_ = concat({"spawn-", random_token()}).str();
   std::shared_ptr<shm::mapping_pool> pool_ = std::make_shared<shm::mapping_pool>();
   bool leaving_ = false;
 };
@@ -159,7 +158,7 @@ void spawn(int size, Work&& work, const spawn_options& options = {}) {
     if constexpr (std::is_void_v<result>) {
       work(comm);
     } else if (const int status = work(comm); status != 0) {
-      detail::raise<error>("it returned status ", status);
+      detail::raise<error>({"it returned status ", status});
     }
   }).run();
 }

@@ -53,8 +53,8 @@ class any_tensor {
  private:
   void check_holds(element_info wanted) const {
     if (wanted != element_) {
-      detail::raise<usage_error>("the tensor holds ", to_string(element_), ", not ",
-                                 to_string(wanted));
+      detail::raise<usage_error>({"the tensor holds ", to_string(element_), ", not ",
+                                 to_string(wanted)});
     }
   }
 

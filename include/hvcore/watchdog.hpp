@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,9 +19,9 @@ class engine;
 /// How long a rank that is leaving still waits for the others.
 inline constexpr seconds parting_grace{1};
 
-inline std::string timeout_advice(seconds limit) {
-  return concat("The limit of ", seconds_text(limit.count()),
-                " is config::timeout (HVCORE_TIMEOUT).");
+inline text timeout_advice(seconds limit) {
+  return concat({"The limit of ", seconds_text(limit.count()),
+                " is config::timeout (HVCORE_TIMEOUT)."});
 }
 
 }  // namespace detail
@@ -84,22 +83,22 @@ class watchdog {
 
   [[gnu::cold]] void report(seconds waited, const std::vector<int>& absent) const {
     using detail::concat;
-    const std::string who = absent.empty() ? "the other ranks" : detail::rank_list(absent);
-    const std::string what =
-        starting_ ? concat("waited ", detail::seconds_text(waited.count()), " for ", who,
-                           " to start and connect")
-                  : concat("rank ", rank_, " waited ", detail::seconds_text(waited.count()),
-                           " for ", who, " in the middle of a collective");
+    const detail::text who = absent.empty() ? "the other ranks" : detail::rank_list(absent);
+    const detail::text what =
+        starting_ ? concat({"waited ", detail::seconds_text(waited.count()), " for ", who,
+                           " to start and connect"})
+                  : concat({"rank ", rank_, " waited ", detail::seconds_text(waited.count()),
+                           " for ", who, " in the middle of a collective"});
     if (detail::exceeds(waited, limit())) {
-      const std::string advice = starting_
+      const detail::text advice = starting_
                                      ? "The limit is config::start_timeout (HVCORE_START_TIMEOUT)."
                                      : detail::timeout_advice(timeout_);
-      throw timeout_error(concat("timeout: ", what, ". ", advice));
+      detail::raise<timeout_error>({"timeout: ", what, ". ", advice});
     }
     if (is_parting(waited)) {
-      throw timeout_error(concat(what, ", and then left because it was shutting down"));
+      detail::raise<timeout_error>({what, ", and then left because it was shutting down"});
     }
-    log_(log_level::warning, concat("stall: ", what));
+    log_(log_level::warning, concat({"stall: ", what}));
   }
 
   detail::logger log_;

@@ -118,12 +118,12 @@ class mpi_backend {
 
   void check_source() const {
     if (source_ == MPI_COMM_NULL) {
-      detail::raise<usage_error>("mpi_backend was given MPI_COMM_NULL");
+      detail::raise<usage_error>({"mpi_backend was given MPI_COMM_NULL"});
     }
     int is_inter = 0;
     detail::mpi::check(MPI_Comm_test_inter(source_, &is_inter), "MPI_Comm_test_inter");
     if (is_inter != 0) {
-      detail::raise<usage_error>("mpi_backend was given an intercommunicator");
+      detail::raise<usage_error>({"mpi_backend was given an intercommunicator"});
     }
   }
 

@@ -125,7 +125,7 @@ class shm_backend {
 
   /// A job name that the ranks led by `leader` arrive at together, and nobody else does.
   std::string next_job(int leader) {
-    return detail::concat(team_->state(0).token, "/", ++meetings_, "/", leader);
+    return detail::concat({team_->state(0).token, "/", ++meetings_, "/", leader}).str();
   }
 
   shm_group group_;

@@ -4,11 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
-#include <vector>
 
 #include <hvcore/engine/collectives/records.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -30,7 +29,7 @@ class arbiter {
     gather_digests(matches, ready);
 
     // Those who disagree testify. Of those who agree, the first outlines the call for the absent.
-    std::string own;
+    text own;
     bool anyone_speaks = false;
     for (std::size_t i = 0; i < doubtful_.size(); ++i) {
       const bool agreed = tally(i);
@@ -85,10 +84,10 @@ class arbiter {
   }
 
   [[gnu::cold]] void hear(const gathered_records& records, std::span<operation*> ready) {
-    std::vector<record_reader> readers;
+    lean_vector<record_reader> readers;
     readers.reserve(context_.ranks);
     for (int rank = 0; rank < records.size(); ++rank) {
-      readers.emplace_back(records[rank]);
+      readers.push_back(record_reader(records[rank]));
     }
     for (std::size_t i = 0; i < doubtful_.size(); ++i) {
       operation*& op = ready[doubtful_[i]];
@@ -98,21 +97,21 @@ class arbiter {
         operation& outlined = next_stand_in();
         read_outline(readers[static_cast<std::size_t>(ranks_.front())], outlined.call);
         op = op != nullptr ? op : &equip(outlined);
-        op->contributors = ranks_;
+        op->contributors.clear();
+op->contributors.append(ranks_.data(), ranks_.size());
         check_can_run_without_the_absent(*op);
       }
     }
   }
 
-  [[gnu::cold]] void explain(operation* op, std::span<record_reader> readers) {
-    std::vector<std::string_view> testimonies;
+  [[gnu::cold]] void explain(operation* op, const lean_vector<record_reader>& readers) {
+    lean_vector<std::string_view> testimonies;
     testimonies.reserve(ranks_.size());
     for (const int rank : ranks_) {
       testimonies.push_back(readers[static_cast<std::size_t>(rank)].read_text());
     }
     if (op != nullptr) {
-      op->fail({failure::category::mismatch, -1,
-                explain_mismatch(label_of(op->call), ranks_, testimonies)});
+      op->fail(failure::category::mismatch, {explain_mismatch(label_of(op->call), ranks_, testimonies)});
     }
   }
 
@@ -124,9 +123,8 @@ class arbiter {
       needed = (needed + 1) % static_cast<int>(context_.ranks);
     }
     if (!op.contributes(needed)) {
-      op.fail({failure::category::mismatch, -1,
-               concat(traits.name, " of ", label_of(op.call), " needs rank ", needed,
-                      traits.has_root ? ", its root," : ",", " which has joined")});
+      op.fail(failure::category::mismatch, {traits.name, " of ", label_of(op.call), " needs rank ", needed,
+                      traits.has_root ? ", its root," : ",", " which has joined"});
     }
   }
 
@@ -157,10 +155,10 @@ class arbiter {
 
   transfer_context& context_;
   const operation* join_ = nullptr;
-  std::vector<std::size_t> doubtful_;   // Indices of matches.
-  std::vector<std::uint64_t> digests_;  // By rank, then doubtful call; 0 where it made none.
-  std::vector<int> ranks_;
-  std::vector<std::unique_ptr<operation>> stand_ins_;
+  lean_vector<std::size_t> doubtful_;   // Indices of matches.
+  lean_vector<std::uint64_t> digests_;  // By rank, then doubtful call; 0 where it made none.
+  lean_vector<int> ranks_;
+  lean_vector<std::unique_ptr<operation>> stand_ins_;
   std::size_t stand_ins_used_ = 0;
 };
 

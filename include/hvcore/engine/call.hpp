@@ -23,6 +23,7 @@ struct call {
   std::span<const std::size_t> splits{};
   std::string_view details{};
   std::string_view objection{};  ///< Why the front has already found the call wrong, if it has.
+  const wire_kernels* codecs = nullptr;
   runner run = nullptr;
   runner (*runner_for)(collective) = nullptr;
   result_sink* result = nullptr;
@@ -38,14 +39,14 @@ struct call {
 
 inline void check_has_memory(const raw_view& view) {
   if (view.data == nullptr && view.where->count() != 0) {
-    raise<usage_error>("a tensor of shape ", shape_text(view.where->extents()),
-                       " has a null pointer");
+    raise<usage_error>({"a tensor of shape ", shape_text(view.where->extents()),
+                       " has a null pointer"});
   }
 }
 
 inline void check_writable(const raw_view& output) {
   if (!output.where->is_contiguous() && may_repeat_elements(*output.where)) {
-    raise<usage_error>("the output's strides make some of its elements coincide");
+    raise<usage_error>({"the output's strides make some of its elements coincide"});
   }
 }
 
@@ -55,8 +56,8 @@ inline void check_output(const raw_view& output, element_info element, const sha
   const bool one_is_flat = given.size() == 1 || extents.size() == 1;
   if (output.element != element || output.where->count() != element_count(extents, element.size) ||
       (!one_is_flat && given != extents)) {
-    raise<usage_error>("the output is ", to_string(output.element), " ", shape_text(given),
-                       " but the result is ", to_string(element), " ", shape_text(extents));
+    raise<usage_error>({"the output is ", to_string(output.element), " ", shape_text(given),
+                       " but the result is ", to_string(element), " ", shape_text(extents)});
   }
   check_has_memory(output);
   check_writable(output);
@@ -64,17 +65,17 @@ inline void check_output(const raw_view& output, element_info element, const sha
 
 inline void check_disjoint(const raw_view& input, const raw_view& output) {
   if (overlap(input.data, *input.where, output.data, *output.where, input.element.size)) {
-    raise<usage_error>("the input and the output overlap without being the same elements");
+    raise<usage_error>({"the input and the output overlap without being the same elements"});
   }
 }
 
 inline void check_reduction(const call_header& header) {
   if (header.op > reduce_op::adasum || header.wire > compression::bfloat16) {
-    raise<usage_error>("op or compression is not one of its enumerators");
+    raise<usage_error>({"op or compression is not one of its enumerators"});
   }
   if (!std::isfinite(header.prescale) || !std::isfinite(header.postscale)) {
-    raise<usage_error>("prescale is ", header.prescale, " and postscale is ", header.postscale,
-                       "; both must be finite");
+    raise<usage_error>({"prescale is ", header.prescale, " and postscale is ", header.postscale,
+                       "; both must be finite"});
   }
 }
 
@@ -83,14 +84,14 @@ inline void check_reducible(const call_header& header, element_info element) {
     return;
   }
   if (element.type == element_type::opaque) {
-    raise<usage_error>(to_string(element), " cannot be reduced");
+    raise<usage_error>({to_string(element), " cannot be reduced"});
   }
   if (header.op == reduce_op::adasum) {
-    raise<usage_error>("adasum needs floating-point elements, not ", to_string(element));
+    raise<usage_error>({"adasum needs floating-point elements, not ", to_string(element)});
   }
   if (element.type == element_type::boolean &&
       (header.op == reduce_op::average || header.prescale != 1 || header.postscale != 1)) {
-    raise<usage_error>("bool cannot be averaged or scaled");
+    raise<usage_error>({"bool cannot be averaged or scaled"});
   }
 }
 
@@ -98,17 +99,17 @@ inline void check_reducible(const call_header& header, element_info element) {
                                            std::size_t ranks) {
   if (splits.empty()) {
     if (rows % ranks != 0) {
-      raise<usage_error>(rows, " rows do not divide among ", ranks, " ranks; give splits");
+      raise<usage_error>({rows, " rows do not divide among ", ranks, " ranks; give splits"});
     }
     return;
   }
   if (splits.size() != ranks) {
-    raise<usage_error>("there are ", splits.size(), " splits for ", ranks, " ranks");
+    raise<usage_error>({"there are ", splits.size(), " splits for ", ranks, " ranks"});
   }
   std::size_t left = rows;
   for (const std::size_t split : splits) {
     if (split > left) {
-      raise<usage_error>("the splits add up to more than the input's ", rows, " rows");
+      raise<usage_error>({"the splits add up to more than the input's ", rows, " rows"});
     }
     left -= split;
   }
@@ -122,7 +123,7 @@ inline void check_tensor(const call& request, std::size_t index, const topology&
     check_reducible(request.header, input.element);
   }
   if (traits.needs_rows && input.where->extents().empty()) {
-    raise<usage_error>("a scalar has no rows; give it the shape [1]");
+    raise<usage_error>({"a scalar has no rows; give it the shape [1]"});
   }
   if (request.header.kind == collective::alltoall) {
     check_splits(request.splits, input.where->extents()[0], static_cast<std::size_t>(place.size));
@@ -142,20 +143,20 @@ inline void check_tensor(const call& request, std::size_t index, const topology&
 inline void check(const call& request, const topology& place) {
   const call_header& header = request.header;
   if (request.name.size() > max_name_length) {
-    raise<usage_error>("the name has ", request.name.size(), " bytes; the limit is ",
-                       max_name_length);
+    raise<usage_error>({"the name has ", request.name.size(), " bytes; the limit is ",
+                       max_name_length});
   }
   if (!request.objection.empty()) {
-    raise<usage_error>(request.objection);
+    raise<usage_error>({request.objection});
   }
   if (header.root < 0 || header.root >= place.size) {
-    raise<usage_error>("root is ", header.root, " but the ranks are 0 to ", place.size - 1);
+    raise<usage_error>({"root is ", header.root, " but the ranks are 0 to ", place.size - 1});
   }
   check_reduction(header);
   if (!request.in_place && request.has_outputs(place.rank) &&
       request.outputs.size() != request.inputs.size()) {
-    raise<usage_error>("there are ", request.inputs.size(), " inputs but ", request.outputs.size(),
-                       " outputs");
+    raise<usage_error>({"there are ", request.inputs.size(), " inputs but ", request.outputs.size(),
+                       " outputs"});
   }
   for (std::size_t index = 0; index < request.inputs.size(); ++index) {
     check_tensor(request, index, place);

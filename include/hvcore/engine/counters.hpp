@@ -4,9 +4,9 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include <hvcore/statistics.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -35,7 +35,7 @@ struct counters {
   }
 
   running_total calls, tensors, bytes, batches, fused, mapped, rounds, control_bytes, hits, misses;
-  std::vector<running_total> nanoseconds_waited_for;
+  lean_vector<running_total> nanoseconds_waited_for;
 };
 
 }  // namespace hvcore::detail

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -11,6 +10,7 @@
 #include <hvcore/engine/executor.hpp>
 #include <hvcore/engine/stall_monitor.hpp>
 #include <hvcore/negotiation/negotiator.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -48,7 +48,7 @@ class driver {
 
   void adopt(operation_queue& submitted) { held_.splice(submitted); }
 
-  void adopt_remark(std::string remark) {
+  void adopt_remark(text remark) {
     remark_ = std::move(remark);
     flags_ |= round_flag::remark;
   }
@@ -179,7 +179,13 @@ class driver {
     }
     if (in_doubt) {
       arbiter_.settle(round.matches, ready_, join_);
-      std::erase(ready_, nullptr);
+      std::size_t kept = 0;
+for (operation* op : ready_) {
+if (op != nullptr) {
+ready_[kept++] = op;
+}
+}
+ready_.resize(kept);
     }
     return ready_;
   }
@@ -243,8 +249,8 @@ class driver {
 
   operation_queue held_;  // Adopted, and not yet with the negotiator.
   operation* join_ = nullptr;
-  std::vector<operation*> ready_;
-  std::string remark_;
+  lean_vector<operation*> ready_;
+  text remark_;
   std::uint32_t flags_ = 0;  // For the next round.
   std::uint32_t sent_flags_ = 0;
   bool exchanging_ = false;

@@ -7,15 +7,15 @@
 #include <mutex>
 #include <optional>
 #include <span>
-#include <string>
 #include <string_view>
-#include <thread>
+
 #include <utility>
 
 #include <hvcore/engine/driver.hpp>
 #include <hvcore/engine/handshake.hpp>
 #include <hvcore/engine/request_table.hpp>
 #include <hvcore/platform/process.hpp>
+#include <hvcore/platform/thread.hpp>
 
 namespace hvcore::detail {
 
@@ -116,14 +116,14 @@ class engine final : private completion_handler {
       watch_.hurried_ -= unwinding ? 1 : 0;
     }
     if (!is_finished(op)) {
-      end(lock, concat("it dropped its request for ", label_of(op.call),
+      end(lock, concat({"it dropped its request for ", label_of(op.call),
                        unwinding ? " while an exception was propagating"
-                                 : " on a thread that may not call the backend"));
+                                 : " on a thread that may not call the backend"}));
     }
-    const std::string label = op.error && !unwinding ? label_of(op.call) : "";
+    const text label = op.error && !unwinding ? label_of(op.call) : "";
     if (const std::shared_ptr<const failure> problem = release(lock, op); !label.empty()) {
       watch_.log(log_level::error,
-                 concat("nobody waited for ", label, ", which failed: ", problem->what));
+                 concat({"nobody waited for ", label, ", which failed: ", problem->what}));
     }
   }
 
@@ -134,14 +134,11 @@ class engine final : private completion_handler {
     }
     std::unique_lock lock(mutex_);
     end(lock, reason);
-    if (driving_ == std::this_thread::get_id()) {
+    if (driving_ == this_thread_id()) {
       return;
     }
-    std::thread background = std::move(background_);
-    lock.unlock();
-    if (background.joinable()) {
-      background.join();
-    }
+    const joining_thread background = std::move(background_);
+lock.unlock();
   }
 
  private:
@@ -158,7 +155,7 @@ class engine final : private completion_handler {
       : settings_(settings),
         watch_(settings_),
         link_(std::move(link)),
-        properties_(link_->connect({settings_, watch_, &merge_messages})),
+        properties_(link_->connect({settings_, watch_})),
         driver_(*link_, properties_, settings_, std::move(ancestry), watch_.log_, *this),
         uses_background_(settings.background_thread &&
                          properties_.threads == threading::background),
@@ -182,23 +179,23 @@ class engine final : private completion_handler {
     }
   }
 
-  [[nodiscard]] bool has_driver() const { return driving_ != std::thread::id(); }
+  [[nodiscard]] bool has_driver() const { return driving_ != thread_id(); }
 
   [[nodiscard]] bool may_drive_here() const {
-    const std::thread::id self = std::this_thread::get_id();
+    const thread_id self = this_thread_id();
     return driving_ != self && (properties_.threads != threading::creator || self == creator_);
   }
 
   std::unique_lock<std::mutex> enter() {
     if (in_forked_child()) {
-      raise<usage_error>("a communicator cannot be used in a process forked after it was made");
+      raise<usage_error>({"a communicator cannot be used in a process forked after it was made"});
     }
     std::unique_lock lock(mutex_);
     if (!may_drive_here()) {
-      raise<usage_error>(driving_ == std::this_thread::get_id()
+      raise<usage_error>({driving_ == this_thread_id()
                              ? "an allocator or log sink must not call its communicator"
                              : "the backend allows only the thread that made the communicator to "
-                               "use it; with MPI, pass MPI_THREAD_MULTIPLE to MPI_Init_thread");
+                               "use it; with MPI, pass MPI_THREAD_MULTIPLE to MPI_Init_thread"});
     }
     return lock;
   }
@@ -250,7 +247,7 @@ class engine final : private completion_handler {
   [[gnu::cold]] void wait_for_driver(std::unique_lock<std::mutex>& lock,
                                      clock::time_point deadline) {
     ++waiters_;
-    if (driving_ == background_.get_id() && has_driver()) {
+    if (has_driver() && driving_ == background_.id()) {
       link_->interrupt();
     }
     if (deadline == never) {
@@ -275,7 +272,7 @@ class engine final : private completion_handler {
   // ---- The turn ----
 
   void take_turn(std::unique_lock<std::mutex>& lock, const goal& aim) {
-    driving_ = std::this_thread::get_id();
+    driving_ = this_thread_id();
     empty_inbox();
     lock.unlock();
     try {
@@ -376,23 +373,18 @@ class engine final : private completion_handler {
 
   /// It starts with the first request, so a program of blocking calls never has one.
   void prepare_background() {
-    if (uses_background_ && !background_.joinable() && !ending_) {
+    if (uses_background_ && !background_ && !ending_) {
       launch_background();
     }
   }
 
   [[gnu::cold]] void launch_background() {
     const blocked_signals for_the_new_thread;
-    try {
-      background_ = std::thread([this] { run_background(); });
-    } catch (const std::system_error& problem) {
-      raise<resource_error>("cannot start the background thread (", problem.what(),
-                            "); HVCORE_BACKGROUND_THREAD=0 does without it");
-    }
-    ::pthread_setname_np(background_.native_handle(), "hvcore");
-  }
+background_ = joining_thread([this] { run_background(); });
+background_.set_name("hvcore");
+}
 
-  void request_background() {
+void request_background() {
     background_wanted_ = true;
     if (std::exchange(background_asleep_, false)) {
       background_wake_.notify_one();
@@ -435,14 +427,13 @@ class engine final : private completion_handler {
 
   [[gnu::cold]] void end(std::unique_lock<std::mutex>& lock, std::string_view reason) {
     if (!ending_) {
-      const std::string why = !reason.empty() || table_.unheard_refusal().empty()
-                                  ? std::string(reason)
-                                  : concat("it had refused ", table_.unheard_refusal());
-      begin_ending({failure::category::usage, -1,
-                    concat("the communicator was shut down", reason.empty() ? "" : ": ", reason)},
+      const text why = !reason.empty() || table_.unheard_refusal().empty()
+                                  ? text(reason)
+                                  : concat({"it had refused ", table_.unheard_refusal()});
+      begin_ending(make_failure(failure::category::usage, -1, {"the communicator was shut down", reason.empty() ? "" : ": ", reason}),
                    why.empty() ? std::nullopt : std::optional(blame_this_rank("left: ", why)));
     }
-    if (driving_ == std::this_thread::get_id()) {
+    if (driving_ == this_thread_id()) {
       return;  // Called from an allocator or log sink; this thread's turn is about to end.
     }
     while (has_driver()) {
@@ -453,11 +444,11 @@ class engine final : private completion_handler {
   }
 
   [[nodiscard]] failure blame_this_rank(std::string_view verb, std::string_view why) const {
-    return {failure::category::peer, place().rank, concat("rank ", place().rank, " ", verb, why)};
+    return make_failure(failure::category::peer, place().rank, {"rank ", place().rank, " ", verb, why});
   }
 
   [[gnu::cold]] void begin_ending(const failure& own, std::optional<failure> notice) {
-    ending_ = std::make_shared<failure>(own);
+    ending_ = std::make_shared<const failure>(own);
     notice_ = std::move(notice);
     must_stop_.store(true, std::memory_order_relaxed);
     ++watch_.hurried_;
@@ -485,18 +476,18 @@ class engine final : private completion_handler {
   driver driver_;  // Belongs to whoever holds the turn.
   bool uses_background_;
   fork_detector fork_;
-  std::thread::id creator_ = std::this_thread::get_id();
+  thread_id creator_ = this_thread_id();
 
   std::mutex mutex_;  // Guards all below. The driver also polls the atomic ones without it.
   std::condition_variable changed_;  // A call has finished, or the turn is free.
   request_table table_;
-  std::thread::id driving_;
+  thread_id driving_{};
   std::atomic<int> waiters_ = 0;  // Threads asleep on `changed_`.
   std::atomic<bool> has_inbox_ = false;
   bool parked_ = false;  // The driver may be asleep between rounds.
   bool driver_is_busy_ = false;
 
-  std::thread background_;
+  joining_thread background_;
   std::condition_variable background_wake_;
   bool background_wanted_ = false;
   bool background_asleep_ = false;

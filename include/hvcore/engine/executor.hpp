@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include <hvcore/engine/collectives/allreduce.hpp>
 #include <hvcore/engine/collectives/context.hpp>
 #include <hvcore/engine/counters.hpp>
 #include <hvcore/engine/timeline/recorder.hpp>
 #include <hvcore/negotiation/fusion.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -141,8 +141,7 @@ class executor {
     }
     try {
       op.result->perform(context_);
-    } catch (const resource_error&) {
-      op.fail(failure::current());
+    } catch (const resource_error& problem) { op.fail(failure::category::resource, {problem.what()});
     }
   }
 
@@ -198,7 +197,7 @@ class executor {
   recorder& trace_;
   completion_handler& handler_;
   fusion_planner<operand*> planner_;
-  std::vector<operation*> finished_;
+  lean_vector<operation*> finished_;
 };
 
 }  // namespace hvcore::detail

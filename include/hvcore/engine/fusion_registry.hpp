@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <memory>
 #include <utility>
-#include <vector>
 
 #include <hvcore/backend.hpp>
 #include <hvcore/engine/operation.hpp>
 #include <hvcore/support/hash.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -25,7 +25,7 @@ class fusion_registry {
     for (entry& each : entries_) {
       vacant = each.block.expired() ? &each : vacant;
     }
-    (vacant != nullptr ? *vacant : entries_.emplace_back()) = {address(block->memory.get()), size,
+    (vacant != nullptr ? *vacant : entries_.push_back({})) = {address(block->memory.get()), size,
                                                                added_, block};
   }
 
@@ -79,7 +79,7 @@ class fusion_registry {
     }
   }
 
-  std::vector<entry> entries_;
+  lean_vector<entry> entries_;
   std::uint64_t added_ = 0;
 };
 

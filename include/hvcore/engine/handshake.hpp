@@ -1,28 +1,27 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include <hvcore/config.hpp>
 #include <hvcore/engine/transport.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/negotiation/negotiator.hpp>
 #include <hvcore/version.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
 [[gnu::cold]] inline descriptor agreed_settings(const config& settings) {
   descriptor call;
   call.header.kind = collective::connect;
-  std::string& details = call.details;
-  write_property(details, "hvcore's protocol version", concat(protocol_version));
+  text& details = call.details;
+  write_property(details, "hvcore's protocol version", concat({protocol_version}));
   write_property(details, "fusion_threshold (HVCORE_FUSION_THRESHOLD)",
-                 concat(settings.fusion_threshold));
-  write_property(details, "chunk_size (HVCORE_CHUNK_SIZE)", concat(settings.chunk_size));
+                 concat({settings.fusion_threshold}));
+  write_property(details, "chunk_size (HVCORE_CHUNK_SIZE)", concat({settings.chunk_size}));
   write_property(details, "cache_capacity (HVCORE_CACHE_CAPACITY)",
-                 concat(settings.cache_capacity));
+                 concat({settings.cache_capacity}));
   write_property(details, "average_over_joined (HVCORE_AVERAGE_OVER_JOINED)",
                  settings.average_over_joined ? "on" : "off");
   write_property(details, "timeline (HVCORE_TIMELINE)", in_quotes(settings.timeline));
@@ -35,7 +34,7 @@ namespace hvcore::detail {
                                            const config& settings, const watchdog& watch) {
   negotiator ranks(place.rank, place.size, 0);
   const auto run_round = [&](std::string_view attachment) -> const round_outcome& {
-    link.start_exchange(ranks.compose(0, std::as_bytes(std::span(attachment))));
+    link.start_exchange(ranks.compose(0, bytes_in(attachment)));
     exchange_result result;
     const auto is_done = [&] {
       result = result.messages.empty() ? link.poll_exchange() : result;
@@ -53,13 +52,13 @@ namespace hvcore::detail {
   if (!run_round({}).matches.front().in_doubt) {
     return;
   }
-  std::vector<int> everyone;
-  std::vector<std::string_view> testimonies;
+  lean_vector<int> everyone;
+  lean_vector<std::string_view> testimonies;
   for (const const_bytes testimony : run_round(testimony_of(own)).attachments) {
     everyone.push_back(static_cast<int>(everyone.size()));
-    testimonies.emplace_back(reinterpret_cast<const char*>(testimony.data()), testimony.size());
+    testimonies.push_back(text_in(testimony));
   }
-  throw mismatch_error(explain_mismatch("their settings", everyone, testimonies));
+  raise<mismatch_error>({explain_mismatch("their settings", everyone, testimonies)});
 }
 
 }  // namespace hvcore::detail

@@ -7,7 +7,6 @@
 #include <exception>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include <hvcore/any_view.hpp>
 #include <hvcore/backend.hpp>
@@ -15,6 +14,7 @@
 #include <hvcore/negotiation/descriptor.hpp>
 #include <hvcore/negotiation/negotiator.hpp>
 #include <hvcore/platform/clock.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -105,17 +105,18 @@ struct operation : proposal {
   // Set at submission. `proposal::digest` covers placement in fusion buffers as well.
   descriptor call;
   std::uint64_t call_digest = 0;
-  std::vector<operand> operands;
-  std::vector<std::size_t> splits;
-  std::vector<layout> layouts;                              // Of strided endpoints.
-  std::vector<std::shared_ptr<const shared_block>> blocks;  // Fusion buffers that it keeps alive.
+  lean_vector<operand> operands;
+  lean_vector<std::size_t> splits;
+  lean_vector<layout> layouts;                              // Of strided endpoints.
+  lean_vector<std::shared_ptr<const shared_block>> blocks;  // Fusion buffers that it keeps alive.
+  const wire_kernels* codecs = nullptr;  // If it is compressed.
   runner run = nullptr;
   runner (*runner_for)(collective) = nullptr;  // Of a join, which may meet any collective.
   result_sink* result = nullptr;
   clock::time_point submitted_at{};  // Only while the timeline is on.
 
   // The driver's.
-  std::vector<int> contributors;  // In order; empty if all ranks contribute.
+  lean_vector<int> contributors;  // In order; empty if all ranks contribute.
   std::size_t operands_left = 0;
   clock::time_point waiting_since{};
   bool reported = false;
@@ -141,12 +142,13 @@ struct operation : proposal {
     return {view.data, view.where->is_contiguous() ? nullptr : keep(*view.where)};
   }
 
-  [[gnu::cold]] void fail(failure cause) { error = std::make_shared<failure>(std::move(cause)); }
+  [[gnu::cold, gnu::noinline]] void fail(failure::category kind, text_pieces message) {
+error = std::make_shared<const failure>(make_failure(kind, -1, message)); }
 
  private:
   [[gnu::cold]] const layout* keep(const layout& where) {
     layouts.reserve(2 * call.tensors.size());  // So that they never move.
-    return &layouts.emplace_back(where);
+    return &layouts.push_back(where);
   }
 };
 

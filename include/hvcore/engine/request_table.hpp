@@ -3,16 +3,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <hvcore/engine/call.hpp>
 #include <hvcore/engine/fusion_registry.hpp>
 #include <hvcore/engine/operation.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/support/hash_table.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -33,8 +32,8 @@ class request_table {
     }
     try {
       if (in_use_ - refusals_ >= max_pending_) {
-        raise<usage_error>(max_pending_, " requests are outstanding, which is the limit, ",
-                           "config::max_pending (HVCORE_MAX_PENDING); wait for some first");
+        raise<usage_error>({max_pending_, " requests are outstanding, which is the limit, ",
+                           "config::max_pending (HVCORE_MAX_PENDING); wait for some first"});
       }
       check(request, place_);
     } catch (const usage_error& reason) {
@@ -53,7 +52,7 @@ class request_table {
   [[nodiscard]] bool has_work() const { return unfinished_ != 0 || !remark_.empty(); }
 
   /// A refusal that had no call of its own to stand in for, and that the others have yet to hear.
-  [[nodiscard]] std::string& remark() { return remark_; }
+  [[nodiscard]] text& remark() { return remark_; }
 
   /// The last refusal, if the other ranks may not have heard of it.
   [[nodiscard]] std::string_view unheard_refusal() const {
@@ -111,7 +110,7 @@ class request_table {
 
   [[gnu::cold]] void add_operation() {
     by_name_.reserve(all_.size() + 2);  // So that enqueue() cannot fail.
-    vacant_ = all_.emplace_back(std::make_unique<operation>()).get();
+    vacant_ = all_.push_back(std::make_unique<operation>()).get();
   }
 
   void describe(operation& op, const call& request) {
@@ -119,10 +118,12 @@ class request_table {
     op.call.name.assign(request.name);
     op.call.details.clear();
     if (!request.details.empty()) {
-      op.call.details = request.details;
+      op.call.details += request.details;
     }
-    op.splits.assign(request.splits.begin(), request.splits.end());
-    op.run = request.run;
+    op.splits.clear();
+op.splits.append(request.splits.data(), request.splits.size());
+    op.codecs = request.codecs;
+ op.run = request.run;
     op.runner_for = request.runner_for;
     op.result = request.result;
     op.layouts.clear();
@@ -172,29 +173,30 @@ class request_table {
   [[noreturn, gnu::cold]] void refuse(const call& request, std::uint64_t key,
                                       std::string_view reason) {
     const std::string_view kind = traits_of(request.header.kind).name;
-    const std::string details = concat(kind, ": ", reason);
+    const text details = concat({kind, ": ", reason});
     operation& op = vacant_operation();
     describe(op, {.header = {.kind = collective::refused},
                   .name = request.name.substr(0, max_name_length),
                   .details = details});
     enqueue(op, key);
     ++refusals_;
-    last_refusal_ = concat(kind, " of ", label_of(op.call), ": ", reason);
-    throw usage_error(last_refusal_);
+    last_refusal_ = concat({kind, " of ", label_of(op.call), ": ", reason});
+    raise<usage_error>({last_refusal_});
   }
 
   [[noreturn, gnu::cold]] void refuse_duplicate(const call& request) {
-    remark_ = last_refusal_ =
-        concat(traits_of(request.header.kind).name, " of ", in_quotes(request.name),
-               ": the name is already in flight; wait for its request before using it again");
-    throw usage_error(last_refusal_);
+    last_refusal_ =
+        concat({traits_of(request.header.kind).name, " of ", in_quotes(request.name),
+               ": the name is already in flight; wait for its request before using it again"});
+remark_ = std::string_view(last_refusal_);
+    raise<usage_error>({last_refusal_});
   }
 
   topology place_;
   std::size_t max_pending_;
   fusion_registry fusion_buffers_;
 
-  std::vector<std::unique_ptr<operation>> all_;
+  lean_vector<std::unique_ptr<operation>> all_;
   operation* vacant_ = nullptr;     // A stack, linked through `next`.
   operation_queue inbox_;           // Submitted, and not yet taken by the driver.
   hash_table<operation*> by_name_;  // The latest call of each name in flight.
@@ -203,8 +205,8 @@ class request_table {
   std::size_t refusals_ = 0;
   std::uint64_t joins_ = 0;
   std::uint64_t sequence_ = 0;
-  std::string remark_;
-  std::string last_refusal_;
+  text remark_;
+  text last_refusal_;
 };
 
 }  // namespace hvcore::detail

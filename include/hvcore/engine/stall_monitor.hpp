@@ -4,13 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string>
-#include <vector>
 
 #include <hvcore/engine/collectives/records.hpp>
 #include <hvcore/engine/timeline/recorder.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/watchdog.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -56,30 +55,30 @@ class stall_monitor {
 
   /// For a round that does not complete. Throws timeout_error if that is the alarm.
   [[gnu::cold]] void report_absent(std::uint32_t alarm, std::span<const int> absent) {
-    std::string labels;
+    text labels;
     std::size_t count = 0;
     for_each_waiting([&](const operation& op) {
       if (++count <= most_listed) {
-        append(labels, count == 1 ? "" : ", ", caption_of(op));
+        labels.append({count == 1 ? "" : ", ", caption_of(op)});
       }
       return true;
     });
     if (count > most_listed) {
-      append(labels, " and ", count - most_listed, " more");
+      labels.append({" and ", count - most_listed, " more"});
     }
-    const std::string report =
-        concat(headline(), " for ", labels, ": missing on ", rank_list(absent),
+    const text report =
+        concat({headline(), " for ", labels, ": missing on ", rank_list(absent),
                absent.size() == 1 ? ", which has" : ", which have", " no call in progress.",
-               remarks_text());
-    conclude(alarm, report + advice_for(alarm));
+               remarks_text()});
+    conclude(alarm, concat({report, advice_for(alarm)}));
   }
 
   /// Collective, after a round in which some rank raised an alarm. `own` is this rank's.
   [[gnu::cold]] void confer(std::uint32_t own) {
     const gathered_records listings(context_, list_own_calls(own));
-    std::vector<listed_call> listed;
-    std::string timeout_start;
-    std::string timeout_end;
+    lean_vector<listed_call> listed;
+    text timeout_start;
+    text timeout_end;
     for (int rank = 0; rank < listings.size(); ++rank) {
       record_reader listing(listings[rank]);
       const std::string_view start = listing.read_text();
@@ -90,11 +89,11 @@ class stall_monitor {
       }
       read_calls(listing, listed);
     }
-    const std::string body = who_is_missing_what(listed) + remarks_text();
+    const text body = concat({who_is_missing_what(listed), remarks_text()});
     if (!timeout_start.empty()) {
-      conclude(round_flag::timed_out, concat(timeout_start, ".", body, timeout_end));
+      conclude(round_flag::timed_out, concat({timeout_start, ".", body, timeout_end}));
     } else if (own != 0 && find_alarm(coarse_now()) != 0) {
-      conclude(round_flag::stalled, concat(headline(), ".", body));
+      conclude(round_flag::stalled, concat({headline(), ".", body}));
     }
   }
 
@@ -148,30 +147,30 @@ class stall_monitor {
     return alarm;
   }
 
-  [[gnu::cold]] static std::string caption_of(const operation& op) {
+  [[gnu::cold]] static text caption_of(const operation& op) {
     const bool is_join = op.call.header.kind == collective::join;
-    return is_join ? "join" : concat(label_of(op.call), " (", summary_of(op.call), ")");
+    return is_join ? "join" : concat({label_of(op.call), " (", summary_of(op.call), ")"});
   }
 
-  [[nodiscard, gnu::cold]] std::string headline() const {
+  [[nodiscard, gnu::cold]] text headline() const {
     seconds longest{};
     for_each_waiting([&](const operation& op) {
       longest = age_of(op, coarse_now());
       return false;
     });
-    return concat("rank ", context_.rank, " has waited ", seconds_text(longest.count()));
+    return concat({"rank ", context_.rank, " has waited ", seconds_text(longest.count())});
   }
 
-  [[nodiscard]] std::string advice_for(std::uint32_t alarm) const {
-    return alarm == round_flag::timed_out ? " " + timeout_advice(timeout_) : "";
+  [[nodiscard]] text advice_for(std::uint32_t alarm) const {
+    return alarm == round_flag::timed_out ? concat({" ", timeout_advice(timeout_)}) : "";
   }
 
-  [[nodiscard, gnu::cold]] std::string remarks_text() const {
-    std::string out;
+  [[nodiscard, gnu::cold]] text remarks_text() const {
+    text out;
     std::size_t count = 0;
     for (std::size_t rank = 0; rank < remarks_.size() && count < most_listed; ++rank) {
       if (!remarks_[rank].empty()) {
-        append(out, " Rank ", rank, " earlier refused ", remarks_[rank], ".");
+        out.append({" Rank ", rank, " earlier refused ", remarks_[rank], "."});
         ++count;
       }
     }
@@ -179,9 +178,9 @@ class stall_monitor {
   }
 
   /// The start and end of a timeout's message, if this rank has timed out; then its oldest calls.
-  [[nodiscard, gnu::cold]] std::string list_own_calls(std::uint32_t alarm) const {
+  [[nodiscard, gnu::cold]] text list_own_calls(std::uint32_t alarm) const {
     const bool timed_out = (find_alarm(coarse_now()) & alarm & round_flag::timed_out) != 0;
-    std::string record;
+    text record;
     write_text(record, timed_out ? headline() : "");
     write_text(record, advice_for(round_flag::timed_out));
     std::size_t count = 0;
@@ -193,32 +192,37 @@ class stall_monitor {
     return record;
   }
 
-  [[gnu::cold]] static void read_calls(record_reader& listing, std::vector<listed_call>& listed) {
+  [[gnu::cold]] static void read_calls(record_reader& listing, lean_vector<listed_call>& listed) {
     while (!listing.empty() && listed.size() < 3 * most_listed) {
       const auto key = listing.read_value<std::uint64_t>();
       const std::string_view caption = listing.read_text();
-      if (std::none_of(listed.begin(), listed.end(), [&](auto& l) { return l.key == key; })) {
+      bool is_new = true;
+for (const listed_call& known : listed) {
+is_new = is_new && known.key != key;
+}
+if (is_new) {
         listed.push_back({key, caption});
       }
     }
   }
 
   /// Collective.
-  [[gnu::cold]] std::string who_is_missing_what(std::span<const listed_call> listed) {
+  [[gnu::cold]] text who_is_missing_what(const lean_vector<listed_call>& listed) {
     constexpr char has_it = 'y';
     constexpr char lacks_it = 'n';
-    std::string own(listed.size(), join_ != nullptr ? '-' : lacks_it);
+    lean_vector<char> own;
+own.assign(listed.size(), join_ != nullptr ? '-' : lacks_it);
     for_each_waiting([&](const operation& op) {
       for (std::size_t i = 0; i < listed.size(); ++i) {
         own[i] = listed[i].key == op.key ? has_it : own[i];
       }
       return true;
     });
-    const gathered_records answers(context_, own);
-    std::string out;
+    const gathered_records answers(context_, {own.data(), own.size()});
+    text out;
     for (std::size_t i = 0; i < listed.size(); ++i) {
       const auto ranks_that = [&](char answer) {
-        std::vector<int> ranks;
+        lean_vector<int> ranks;
         for (int rank = 0; rank < answers.size(); ++rank) {
           if (answers[rank][i] == answer) {
             ranks.push_back(rank);
@@ -226,25 +230,25 @@ class stall_monitor {
         }
         return ranks;
       };
-      if (const std::vector<int> missing = ranks_that(lacks_it); !missing.empty()) {
-        append(out, "\n  ", listed[i].caption, ": submitted by ", rank_list(ranks_that(has_it)),
-               ", missing on ", rank_list(missing), ".");
+      if (const lean_vector<int> missing = ranks_that(lacks_it); !missing.empty()) {
+        out.append({"\n  ", listed[i].caption, ": submitted by ", rank_list(ranks_that(has_it)),
+               ", missing on ", rank_list(missing), "."});
       }
     }
     return out;
   }
 
   /// A stall is reported once. That covers the calls made around the same time as the oldest.
-  [[gnu::cold]] void conclude(std::uint32_t alarm, const std::string& report) {
+  [[gnu::cold]] void conclude(std::uint32_t alarm, const text& report) {
     if (alarm == round_flag::timed_out) {
-      throw timeout_error("timeout: " + report);
+      raise<timeout_error>({"timeout: ", report});
     }
     const clock::time_point now = coarse_now();
     for_each_waiting([&](operation& op) {
       op.reported = op.reported || age_of(op, now) >= warning_ / 2;
       return op.reported;
     });
-    log_(log_level::warning, "stall: " + report);
+    log_(log_level::warning, concat({"stall: ", report}));
     if (trace_.is_on()) {
       trace_.noted("stall", report);
     }
@@ -259,7 +263,7 @@ class stall_monitor {
   operation* join_ = nullptr;
   clock::time_point progress_at_{};
   clock::time_point next_review_{};
-  std::vector<std::string> remarks_;  // By rank.
+  lean_vector<text> remarks_;  // By rank.
 };
 
 }  // namespace hvcore::detail

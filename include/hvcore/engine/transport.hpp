@@ -9,6 +9,7 @@
 
 #include <hvcore/backend.hpp>
 #include <hvcore/platform/memory.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -87,7 +88,7 @@ class transport_for final : public transport {
       receives_.clear();
       std::size_t largest = 0;
       for (std::size_t rank = 0; rank < ranks(); ++rank) {
-        receives_.emplace_back(output + offsets[rank], output + offsets[rank + 1]);
+        receives_.push_back({output + offsets[rank], offsets[rank + 1] - offsets[rank]});
         largest = std::max(largest, receives_.back().size());
       }
       backend_.alltoall(sends_, receives_, largest);
@@ -146,8 +147,8 @@ class transport_for final : public transport {
 
   Backend backend_;
   topology place_;
-  std::vector<const_bytes> sends_;
-  std::vector<mutable_bytes> receives_;
+  lean_vector<const_bytes> sends_;
+  lean_vector<mutable_bytes> receives_;
 };
 
 }  // namespace hvcore::detail

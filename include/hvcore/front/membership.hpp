@@ -5,7 +5,6 @@
 #include <array>
 #include <cstddef>
 #include <span>
-#include <string>
 #include <vector>
 
 #include <hvcore/engine/collectives/context.hpp>
@@ -34,27 +33,27 @@ namespace hvcore::detail {
 }
 
 /// Why `sorted` is not a subgroup of `size` ranks, or nothing.
-[[gnu::cold]] inline std::string subgroup_objection(std::span<const int> sorted, int size) {
+[[gnu::cold]] inline text subgroup_objection(std::span<const int> sorted, int size) {
   if (sorted.empty()) {
     return "the list of ranks is empty";
   }
   if (sorted.front() < 0 || sorted.back() >= size) {
-    return concat("rank ", sorted.front() < 0 ? sorted.front() : sorted.back(),
-                  " is listed but the ranks are 0 to ", size - 1);
+    return concat({"rank ", sorted.front() < 0 ? sorted.front() : sorted.back(),
+                  " is listed but the ranks are 0 to ", size - 1});
   }
   const auto twice = std::adjacent_find(sorted.begin(), sorted.end());
-  return twice != sorted.end() ? concat("rank ", *twice, " is listed twice") : "";
+  return twice != sorted.end() ? concat({"rank ", *twice, " is listed twice"}) : "";
 }
 
 /// The properties of a subgroup call. The text of a long list is cut, so its digest is there too.
-[[gnu::cold]] inline std::string subgroup_details(std::span<const int> sorted) {
+[[gnu::cold]] inline text subgroup_details(std::span<const int> sorted) {
   hasher digest;
   for (const int rank : sorted) {
     digest.add(static_cast<std::uint64_t>(rank));
   }
-  std::string details;
-  write_property(details, "the list", concat("(", rank_list(sorted), ")"));
-  write_property(details, "the digest of the list", concat(digest.value()));
+  text details;
+  write_property(details, "the list", concat({"(", rank_list(sorted), ")"}));
+  write_property(details, "the digest of the list", concat({digest.value()}));
   return details;
 }
 

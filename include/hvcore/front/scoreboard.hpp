@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <new>
-#include <string>
 #include <string_view>
 #include <utility>
 
@@ -69,12 +68,12 @@ class scoreboard {
     }
     if (first >= 0) {
       const entry& cause = at(first);
-      const std::string what =
-          concat("rank ", first, " failed: ", std::string_view(cause.what.data(), cause.length));
+      const text what =
+          concat({"rank ", first, " failed: ", std::string_view(cause.what.data(), cause.length)});
       if (cause.kind == failure::category::backend) {
-        throw error(what);
+        raise<error>({what});
       }
-      failure{cause.kind, cause.lost_rank, what}.raise();
+      make_failure(cause.kind, cause.lost_rank, {what}).raise();
     }
   }
 

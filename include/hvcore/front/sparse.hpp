@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <numeric>
 #include <span>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -51,7 +50,7 @@ class sparse_source final : public owning_group_source<sparse_rows<Index, T>> {
         terms.push_back(rows + *next * length * sizeof(T));
       }
       auto* const sum = reinterpret_cast<std::byte*>(result.rows.data() + row * length);
-      reduce_elements<canonical_t<T>>(rule_, terms, std::span(&sum, 1), length);
+      reduce_elements<T>(rule_, terms, std::span(&sum, 1), length);
     }
     return result;
   }
@@ -81,20 +80,20 @@ class sparse_call {
   }
 
  private:
-  static std::string object_to(const shape& indices, const shape& rows, reduce_op op) {
+  static text object_to(const shape& indices, const shape& rows, reduce_op op) {
     if (op != reduce_op::sum && op != reduce_op::average) {
-      return concat("op is ", to_string(op), "; rows that a rank leaves out count as zeros, so it ",
-                    "must be sum or average");
+      return concat({"op is ", to_string(op), "; rows that a rank leaves out count as zeros, so it ",
+                    "must be sum or average"});
     }
     if (indices.size() != 1 || rows.empty() || rows[0] != indices[0]) {
-      return concat("there must be one index for each row, but the shapes are ",
-                    shape_text(indices), " and ", shape_text(rows));
+      return concat({"there must be one index for each row, but the shapes are ",
+                    shape_text(indices), " and ", shape_text(rows)});
     }
     return {};
   }
 
   std::array<raw_view, 2> views_;
-  std::string objection_;
+  text objection_;
   const sparse_allreduce_options& options_;
 };
 

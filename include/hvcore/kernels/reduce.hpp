@@ -197,7 +197,7 @@ void reduce_scaled_integers(const reduce_job& job) {
   }
 }
 
-/// `T` is a floating-point element, a fixed-width integer or bool.
+
 template <class T>
 void reduce_with(instruction_set set, reduce_job job) {
   if constexpr (std::same_as<T, bool>) {

@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include <hvcore/support/hash_table.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -41,7 +41,7 @@ class descriptor_cache {
   slot insert(std::uint64_t key, std::uint64_t digest) {
     if (vacant_.empty() && entries_.size() < capacity_) {
       vacant_.push_back(static_cast<slot>(entries_.size()));
-      entries_.emplace_back();
+      entries_.push_back({});
     } else if (vacant_.empty()) {
       erase(choose_victim());
     }
@@ -72,8 +72,8 @@ class descriptor_cache {
 
   std::size_t capacity_;
   std::size_t hand_ = 0;
-  std::vector<entry> entries_;
-  std::vector<slot> vacant_;
+  lean_vector<entry> entries_;
+  lean_vector<slot> vacant_;
   hash_table<slot> slots_;
 };
 

@@ -5,15 +5,14 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include <hvcore/element.hpp>
 #include <hvcore/options.hpp>
 #include <hvcore/shape.hpp>
 #include <hvcore/support/bytes.hpp>
 #include <hvcore/support/hash.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -90,12 +89,12 @@ struct descriptor {
   call_header header;
   call_name name;
   std::uint64_t sequence = 0;  ///< Of an unnamed call: its place among them, from 1.
-  std::vector<tensor_signature> tensors;
-  std::string details;  ///< Of a set-up call: further properties. Of a refused one: the reason.
+  lean_vector<tensor_signature> tensors;
+  text details;  ///< Of a set-up call: further properties. Of a refused one: the reason.
 };
 
 /// Adds a property to `descriptor::details`.
-inline void write_property(std::string& record, std::string_view property, std::string_view value) {
+inline void write_property(text& record, std::string_view property, std::string_view value) {
   write_text(record, property);
   write_text(record, value);
 }
@@ -150,7 +149,7 @@ inline std::uint64_t digest_of(const descriptor& call) {
 }
 
 /// What a joined rank needs in order to take part in a call that it did not make.
-[[gnu::cold]] inline void write_outline(std::string& record, const descriptor& call) {
+[[gnu::cold]] inline void write_outline(text& record, const descriptor& call) {
   write_value(record, call.header);
   write_value(record, call.tensors.size());
   for (const tensor_signature& tensor : call.tensors) {

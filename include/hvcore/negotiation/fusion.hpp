@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include <hvcore/support/hash_table.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -76,9 +76,9 @@ class fusion_planner {
 
   std::size_t batch_bytes_;
   hash_table<std::size_t> open_;  // For each kind, the batch that is being filled.
-  std::vector<batch> batches_;
-  std::vector<placed> added_;
-  std::vector<Item> sorted_;
+  lean_vector<batch> batches_;
+  lean_vector<placed> added_;
+  lean_vector<Item> sorted_;
 };
 
 }  // namespace hvcore::detail

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <span>
-#include <vector>
+#include <cstdlib>
+
 
 #include <hvcore/support/bytes.hpp>
 
@@ -144,9 +144,11 @@ class message_writer {
     put_bytes(a.announcement_bytes());
     put_bytes(b.announcement_bytes());
     auto* const last = reinterpret_cast<announcement*>(end_);
-    std::sort(first, last, [](announcement x, announcement y) { return x.key < y.key; });
+    // Not std::sort, which every includer would have to instantiate.
+std::qsort(first, static_cast<std::size_t>(last - first), sizeof(announcement), &compare_keys);
     announcement* kept = first;
-    for (const announcement next : std::span(first, last)) {
+    for (const announcement* at = first; at != last; ++at) {
+const announcement next = *at;
       if (kept != first && kept[-1].key == next.key) {
         kept[-1].digest = kept[-1].digest == next.digest ? next.digest : announcement::disputed;
         kept[-1].ranks += next.ranks;
@@ -164,20 +166,25 @@ class message_writer {
   }
 
  private:
-  std::byte* start_;
+static int compare_keys(const void* a, const void* b) {
+const std::uint64_t x = static_cast<const announcement*>(a)->key;
+const std::uint64_t y = static_cast<const announcement*>(b)->key;
+return x < y ? -1 : static_cast<int>(x > y);
+}
+
+std::byte* start_;
   std::byte* end_;
 };
 
-/// One message that means the same as the two.
-inline void merge_messages(const_bytes first, const_bytes second, std::vector<std::byte>& out) {
-  const message_view a(first);
+/// Writes one message that means the same as the two, and returns its size: at most their sum.
+inline std::size_t write_merged(const_bytes first, const_bytes second, std::byte* out) {
+const message_view a(first);
   const message_view b(second);
   word_window common;
   common.intersect(a);
   common.intersect(b);
 
-  out.resize(first.size() + second.size());
-  message_writer writer(out.data());
+  message_writer writer(out);
   for (std::size_t index = common.first; index < common.end; ++index) {
     writer.put(a.word(index) & b.word(index));
   }
@@ -195,7 +202,7 @@ inline void merge_messages(const_bytes first, const_bytes second, std::vector<st
                               .announcement_count = announcements,
                               .join_count = a.header().join_count + b.header().join_count,
                               .news_rank = std::max(a.header().news_rank, b.header().news_rank)};
-  out.resize(writer.finish(header).size());
+  return writer.finish(header).size();
 }
 
 }  // namespace hvcore::detail

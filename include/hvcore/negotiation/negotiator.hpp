@@ -11,7 +11,6 @@
 #include <cstdint>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include <hvcore/limits.hpp>
 #include <hvcore/negotiation/cache.hpp>
@@ -20,6 +19,7 @@
 #include <hvcore/support/buffer.hpp>
 #include <hvcore/support/hash_table.hpp>
 #include <hvcore/support/intrusive_queue.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -44,14 +44,14 @@ struct match {
 };
 
 struct round_outcome {
-  std::vector<match> matches;
+  lean_vector<match> matches;
   std::uint32_t flags = 0;
   int news_rank = -1;
   bool progressed = false;  ///< Something was matched, or a rank joined.
   int last_joined = -1;     ///< Set in the round that completes a join.
 
   /// By rank; empty for a rank that attached nothing. They belong to the only match, if any.
-  std::vector<const_bytes> attachments;
+  lean_vector<const_bytes> attachments;
   int attachment_count = 0;
 };
 
@@ -366,16 +366,16 @@ class negotiator {
   proposal* oldest_ = nullptr;
   proposal* newest_ = nullptr;
   intrusive_queue<proposal, &proposal::next_unsent> unsent_;
-  std::vector<std::uint64_t> bits_;
+  lean_vector<std::uint64_t> bits_;
   std::size_t first_word_ = 0;  // Set bits lie in [first_word_, end_word_).
   std::size_t end_word_ = 0;
-  std::vector<proposal*> by_slot_;
+  lean_vector<proposal*> by_slot_;
   join_stage joining_ = join_stage::none;
 
   // Kept between rounds for their capacity.
   aligned_memory message_ = allocate_aligned(max_message);
-  std::vector<proposal*> announced_;
-  std::vector<std::uint64_t> completed_;
+  lean_vector<proposal*> announced_;
+  lean_vector<std::uint64_t> completed_;
   round_outcome outcome_;
 };
 

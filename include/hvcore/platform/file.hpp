@@ -12,14 +12,14 @@
 
 namespace hvcore::detail {
 
-inline std::string system_message(int code) {
-  return std::generic_category().message(code);
+[[gnu::noinline]] inline text system_message(int code) {
+  return std::string_view(std::generic_category().message(code));
 }
 
 /// Throws backend_error for the system call that has just failed.
 [[noreturn, gnu::cold]] inline void raise_errno(std::string_view attempt) {
   const int code = errno;
-  raise<backend_error>("cannot ", attempt, ": ", system_message(code));
+  raise<backend_error>({"cannot ", attempt, ": ", system_message(code)});
 }
 
 /// Repeats a system call that a signal interrupted.

@@ -12,7 +12,6 @@
 #include <cstring>
 #include <optional>
 #include <span>
-#include <string>
 #include <string_view>
 #include <utility>
 
@@ -42,7 +41,7 @@ class local_socket {
   static constexpr std::size_t max_packet = 4096;
 
   struct packet {
-    std::string text;  ///< Empty if the other end has closed.
+    text body;  ///< Empty if the other end has closed.
     file_descriptor file;
   };
 
@@ -96,8 +95,8 @@ class local_socket {
   }
 
   /// Sends 1 to max_packet bytes, and `file` if it is open. A closed peer shows in receive().
-  [[gnu::cold]] void send(std::string_view text, const file_descriptor& file = {}) const {
-    envelope out(const_cast<char*>(text.data()), text.size());  // NOLINT(*-const-cast): only read.
+  [[gnu::cold]] void send(std::string_view body, const file_descriptor& file = {}) const {
+    envelope out(const_cast<char*>(body.data()), body.size());  // NOLINT(*-const-cast): only read.
     if (file) {
       cmsghdr* rights = CMSG_FIRSTHDR(&out.header);
       rights->cmsg_level = SOL_SOCKET;
@@ -117,8 +116,9 @@ class local_socket {
 
   /// Nothing if no packet has come yet.
   [[nodiscard, gnu::cold]] std::optional<packet> receive() const {
-    packet received{std::string(max_packet, '\0'), {}};
-    envelope in(received.text.data(), max_packet);
+    packet received;
+received.body.resize(max_packet);
+    envelope in(received.body.data(), max_packet);
     ssize_t size = ::recvmsg(fd_.get(), &in.header, MSG_CMSG_CLOEXEC);
     if (size < 0 && errno == ECONNRESET) {
       // A peer that closed with input unread reports that first; its last packet may follow.
@@ -130,7 +130,7 @@ class local_socket {
       }
       return std::nullopt;
     }
-    received.text.resize(static_cast<std::size_t>(size));
+    received.body.resize(static_cast<std::size_t>(size));
     const cmsghdr* rights = CMSG_FIRSTHDR(&in.header);
     if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
       int fd = -1;

@@ -2,12 +2,10 @@
 #pragma once
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <cstddef>
 #include <cstdint>
 
@@ -70,23 +68,5 @@ inline bool is_held(const file_descriptor& file, int index) {
 }
 
 }  // namespace life_sign
-
-/// Blocks every signal in this thread for a while. A thread started meanwhile keeps them blocked,
-/// so the application's handlers never run on it.
-class blocked_signals {
- public:
-  blocked_signals() {
-    sigset_t all;
-    ::sigfillset(&all);
-    ::pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-
-  blocked_signals(const blocked_signals&) = delete;
-  blocked_signals& operator=(const blocked_signals&) = delete;
-  ~blocked_signals() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
 
 }  // namespace hvcore::detail

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
-#include <string>
 #include <string_view>
 #include <type_traits>
 
@@ -40,7 +39,7 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) {
 template <class T>
 const_bytes bytes_of(const T& value) {
   static_assert(std::is_trivially_copyable_v<T>);
-  return std::as_bytes(std::span(&value, 1));
+  return {reinterpret_cast<const std::byte*>(&value), sizeof(T)};
 }
 
 /// The part of `all` from `first` on, at most `most` long; empty past the end.
@@ -62,14 +61,22 @@ constexpr std::size_t round_up(std::size_t value, std::size_t multiple) {
 
 /// Appends a value to a record that record_reader takes apart.
 template <class T>
-void write_value(std::string& record, const T& value) {
+void write_value(text& record, const T& value) {
   static_assert(std::is_trivially_copyable_v<T>);
-  record.append(reinterpret_cast<const char*>(&value), sizeof(T));
+  record += std::string_view(reinterpret_cast<const char*>(&value), sizeof(T));
 }
 
-inline void write_text(std::string& record, std::string_view text) {
-  write_value(record, std::uint64_t{text.size()});
-  record += text;
+[[gnu::noinline]] inline void write_text(text& record, std::string_view field) {
+  write_value(record, std::uint64_t{field.size()});
+  record += field;
+}
+
+inline const_bytes bytes_in(std::string_view record) {
+  return {reinterpret_cast<const std::byte*>(record.data()), record.size()};
+}
+
+inline std::string_view text_in(const_bytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
 class record_reader {
@@ -83,12 +90,12 @@ class record_reader {
     return load_unaligned<T>(reinterpret_cast<const std::byte*>(take(sizeof(T)).data()));
   }
 
-  std::string_view read_text() { return take(read_value<std::uint64_t>()); }
+  [[gnu::noinline]] std::string_view read_text() { return take(read_value<std::uint64_t>()); }
 
  private:
-  std::string_view take(std::size_t size) {
+  [[gnu::noinline]] std::string_view take(std::size_t size) {
     if (size > rest_.size()) {
-      raise<backend_error>("a record from another rank is cut short");
+      raise<backend_error>({"a record from another rank is cut short"});
     }
     const std::string_view taken = rest_.substr(0, size);
     rest_.remove_prefix(size);
@@ -98,16 +105,19 @@ class record_reader {
   std::string_view rest_;
 };
 
-inline void write_failure(std::string& record, const failure& cause) {
+/// Keeps at most `longest` bytes of the message.
+[[gnu::noinline]] inline text failure_record(const failure& cause, std::size_t longest) {
+  text record;
   write_value(record, cause.kind);
   write_value(record, cause.rank);
-  write_text(record, cause.what);
+  write_text(record, std::string_view(cause.what).substr(0, longest));
+  return record;
 }
 
-inline failure read_failure(record_reader& record) {
+[[gnu::noinline]] inline failure read_failure(record_reader& record) {
   const auto kind = record.read_value<failure::category>();
   const int rank = record.read_value<int>();
-  return {kind, rank, std::string(record.read_text())};
+  return make_failure(kind, rank, {record.read_text()});
 }
 
 }  // namespace detail

@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdlib>
 #include <initializer_list>
-#include <string>
 #include <string_view>
 #include <system_error>
 
@@ -46,7 +45,7 @@ class variable {
 
   [[nodiscard]] bool is_set() const { return !text_.empty(); }
   [[nodiscard]] const char* name() const { return name_; }
-  [[nodiscard]] std::string_view text() const { return text_; }
+  [[nodiscard]] std::string_view value() const { return text_; }
 
   /// This variable if it is set, otherwise `other`.
   [[nodiscard]] variable or_else(const char* other) const {
@@ -95,14 +94,15 @@ class variable {
 
  private:
   [[noreturn, gnu::cold]] void reject(std::string_view expected) const {
-    raise<usage_error>(name_, " is ", in_quotes(text_), "; expected ", expected);
+    raise<usage_error>({name_, " is ", in_quotes(text_), "; expected ", expected});
   }
 
   [[nodiscard, gnu::cold]] double look_up(std::string_view word,
                                           std::initializer_list<meaning> choices,
                                           std::string_view expected) const {
-    std::string spelling = concat(" ", word, " ");
-    for (char& c : spelling) {
+    text spelling = concat({" ", word, " "});
+    for (std::size_t i = 0; i < spelling.size(); ++i) {
+char& c = spelling.data()[i];
       c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
     }
     for (const meaning& choice : choices) {

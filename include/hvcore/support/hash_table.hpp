@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <utility>
-#include <vector>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -80,7 +80,7 @@ class hash_table {
   }
 
   [[gnu::cold]] void rehash(std::size_t capacity) {
-    const std::vector<entry> old = std::exchange(entries_, std::vector<entry>(capacity));
+    const lean_vector<entry> old = std::exchange(entries_, lean_vector<entry>(capacity));
     mask_ = capacity - 1;
     for (const entry& each : old) {
       if (each.key != 0) {
@@ -89,7 +89,7 @@ class hash_table {
     }
   }
 
-  std::vector<entry> entries_ = std::vector<entry>(16);
+  lean_vector<entry> entries_ = lean_vector<entry>(16);
   std::size_t mask_ = 15;
   std::size_t size_ = 0;
 };

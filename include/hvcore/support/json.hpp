@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 #include <string_view>
 
 #include <hvcore/support/text.hpp>
@@ -9,9 +8,9 @@
 namespace hvcore::detail {
 
 /// The length of the well-formed multi-byte UTF-8 sequence that starts `text`, or 0.
-inline std::size_t utf8_sequence_length(std::string_view text) {
+inline std::size_t utf8_sequence_length(std::string_view given) {
   const auto byte = [&](std::size_t index) {
-    return index < text.size() ? static_cast<unsigned char>(text[index]) : 0U;
+    return index < given.size() ? static_cast<unsigned char>(given[index]) : 0U;
   };
   const unsigned lead = byte(0);
   if (lead < 0xc2 || lead > 0xf4) {
@@ -29,19 +28,19 @@ inline std::size_t utf8_sequence_length(std::string_view text) {
 }
 
 /// Appends any bytes as a JSON string. One that is not UTF-8 is taken as Latin-1.
-inline void append_json_string(std::string& out, std::string_view text) {
+inline void append_json_string(text& out, std::string_view given) {
   out += '"';
-  while (!text.empty()) {
-    const auto byte = static_cast<unsigned char>(text.front());
+  while (!given.empty()) {
+    const auto byte = static_cast<unsigned char>(given.front());
     const bool is_plain = byte >= 0x20 && byte < 0x7f && byte != '"' && byte != '\\';
-    const std::size_t length = is_plain ? 1 : utf8_sequence_length(text);
+    const std::size_t length = is_plain ? 1 : utf8_sequence_length(given);
     if (length != 0) {
-      out += text.substr(0, length);
+      out += given.substr(0, length);
     } else {
       out += "\\u00";
       append_hex(out, byte);
     }
-    text.remove_prefix(length != 0 ? length : 1);
+    given.remove_prefix(length != 0 ? length : 1);
   }
   out += '"';
 }

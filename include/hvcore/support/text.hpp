@@ -3,84 +3,129 @@
 
 #include <array>
 #include <charconv>
-#include <concepts>
 #include <cstddef>
 #include <initializer_list>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include <hvcore/support/lean_vector.hpp>
+
 namespace hvcore::detail {
 
-/// One argument of concat(): text or a number. Keeps the code at each call site small.
+class text;
+
+/// Text or a number, as one of the things that concat() joins.
 class text_piece {
  public:
-  explicit text_piece(std::string_view text) : text_(text) {}
-
-  template <std::signed_integral T>
-  explicit text_piece(T value) : form_(form::signed_integer), signed_(value) {}
-
-  template <std::unsigned_integral T>
-  explicit text_piece(T value) : form_(form::unsigned_integer), unsigned_(value) {}
-
-  explicit text_piece(double value) : form_(form::real), real_(value) {}
-
-  void append_to(std::string& out) const {
-    switch (form_) {
-      case form::text:
-        out += text_;
-        break;
-      case form::signed_integer:
-        append_number(out, signed_);
-        break;
-      case form::unsigned_integer:
-        append_number(out, unsigned_);
-        break;
-      case form::real:
-        append_number(out, real_);
-        break;
-    }
-  }
+  // NOLINTBEGIN(*-explicit-*): pieces are written as a braced list.
+  text_piece(const char* characters) : form_(form::terminated), characters_(characters) {}
+  text_piece(std::string_view view) : form_(form::view), view_(view) {}
+  text_piece(const std::string& string) : text_piece(std::string_view(string)) {}
+  text_piece(const text& other) : form_(form::other_text), text_(&other) {}
+  text_piece(int value) : text_piece(long{value}) {}
+  text_piece(long value) : form_(form::signed_integer), signed_(value) {}
+  text_piece(long long value) : text_piece(static_cast<long>(value)) {}
+  text_piece(unsigned value) : text_piece(long{value}) {}
+  text_piece(unsigned long value) : form_(form::unsigned_integer), unsigned_(value) {}
+  text_piece(double value) : form_(form::real), real_(value) {}
+  // NOLINTEND(*-explicit-*)
 
  private:
-  enum class form : unsigned char { text, signed_integer, unsigned_integer, real };
+  friend class text;
+  static_assert(sizeof(long) == 8, "hvcore needs a 64-bit system");
 
-  template <class T>
-  static void append_number(std::string& out, T value) {
-    std::array<char, 32> digits{};
-    const char* end = std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr;
-    out.append(digits.data(), static_cast<std::size_t>(end - digits.data()));
-  }
+  enum class form : char { terminated, view, other_text, signed_integer, unsigned_integer, real };
 
-  form form_ = form::text;
+  form form_;
   union {
-    std::string_view text_;
-    long long signed_;
-    unsigned long long unsigned_;
+    const char* characters_;
+    std::string_view view_;
+    const text* text_;
+    long signed_;
+    unsigned long unsigned_;
     double real_;
   };
 };
 
-[[gnu::noinline]] inline void append_pieces(std::string& out,
-                                            std::initializer_list<text_piece> pieces) {
-  for (const text_piece& piece : pieces) {
-    piece.append_to(out);
+using text_pieces = std::initializer_list<text_piece>;
+
+/// A string none of whose work is inlined. Most of hvcore's code explains things that have gone
+/// wrong; written with std::string, that code took longer to compile than all the rest. Move-only.
+class text {
+ public:
+  text() = default;
+
+  // NOLINTBEGIN(*-explicit-*): it stands in for std::string.
+  [[gnu::noinline]] text(const char* characters) { *this += characters; }
+  [[gnu::noinline]] text(std::string_view view) { *this += view; }
+  operator std::string_view() const { return {data(), size()}; }
+  // NOLINTEND(*-explicit-*)
+
+  [[nodiscard]] char* data() const { return characters_.data(); }
+  [[nodiscard]] std::size_t size() const { return characters_.size(); }
+  [[nodiscard]] bool empty() const { return size() == 0; }
+  [[nodiscard, gnu::noinline]] std::string str() const { return std::string(*this); }
+
+  void clear() { characters_.clear(); }
+  [[gnu::noinline]] void resize(std::size_t size) { characters_.resize(size); }
+
+  [[gnu::noinline]] text& operator+=(std::string_view more) {
+    characters_.append(more.data(), more.size());
+    return *this;
   }
-}
 
-template <class... Parts>
-void append(std::string& out, const Parts&... parts) {
-  append_pieces(out, {text_piece(parts)...});
-}
+  text& operator+=(char more) { return *this += std::string_view(&more, 1); }
 
-template <class... Parts>
-std::string concat(const Parts&... parts) {
-  std::string out;
-  append(out, parts...);
+  [[gnu::noinline]] void append(text_pieces pieces) {
+    for (const text_piece& piece : pieces) {
+      append(piece);
+    }
+  }
+
+ private:
+  void append(const text_piece& piece) {
+    switch (piece.form_) {
+      case text_piece::form::terminated:
+        *this += piece.characters_;
+        break;
+      case text_piece::form::view:
+        *this += piece.view_;
+        break;
+      case text_piece::form::other_text:
+        *this += *piece.text_;
+        break;
+      case text_piece::form::signed_integer:
+        *this += piece.signed_ < 0 ? "-" : "";
+        append_digits(piece.signed_ < 0 ? -static_cast<unsigned long>(piece.signed_)
+                                        : static_cast<unsigned long>(piece.signed_));
+        break;
+      case text_piece::form::unsigned_integer:
+        append_digits(piece.unsigned_);
+        break;
+      case text_piece::form::real:
+        append_digits(piece.real_);
+        break;
+    }
+  }
+
+  template <class Number>
+  [[gnu::noinline]] void append_digits(Number value) {
+    std::array<char, 32> digits{};
+    const char* end = std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr;
+    *this += std::string_view(digits.data(), static_cast<std::size_t>(end - digits.data()));
+  }
+
+  lean_vector<char> characters_;
+};
+
+[[gnu::noinline]] inline text concat(text_pieces pieces) {
+  text out;
+  out.append(pieces);
   return out;
 }
 
-inline void append_hex(std::string& out, unsigned char byte) {
+inline void append_hex(text& out, unsigned char byte) {
   constexpr std::string_view digits = "0123456789abcdef";
   out += digits[byte / 16];
   out += digits[byte % 16];
@@ -88,10 +133,10 @@ inline void append_hex(std::string& out, unsigned char byte) {
 
 /// A user's text in quotes, cut to a readable length. Control characters are escaped, so that it
 /// can neither forge a log line nor drive a terminal.
-[[gnu::cold]] inline std::string in_quotes(std::string_view text) {
+[[gnu::cold]] inline text in_quotes(std::string_view given) {
   constexpr std::size_t longest = 256;
-  std::string out = "'";
-  for (const char c : text.substr(0, longest)) {
+  text out = "'";
+  for (const char c : given.substr(0, longest)) {
     const auto byte = static_cast<unsigned char>(c);
     if (byte < 0x20 || byte == 0x7f) {
       out += "\\x";
@@ -100,36 +145,36 @@ inline void append_hex(std::string& out, unsigned char byte) {
       out += c;
     }
   }
-  out += text.size() > longest ? "'..." : "'";
+  out += given.size() > longest ? "'..." : "'";
   return out;
 }
 
 /// "rank 3" or "ranks 0-2, 5", from ascending ranks.
-[[gnu::cold]] inline std::string rank_list(std::span<const int> ranks) {
+[[gnu::cold]] inline text rank_list(std::span<const int> ranks) {
   constexpr std::size_t most_runs = 16;
-  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
+  text out = ranks.size() == 1 ? "rank " : "ranks ";
   std::size_t first = 0;
   for (std::size_t runs = 0; first < ranks.size() && runs < most_runs; ++runs) {
     std::size_t last = first;
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
       ++last;
     }
-    append(out, first == 0 ? "" : ", ", ranks[first]);
+    out.append({first == 0 ? "" : ", ", ranks[first]});
     if (last > first) {
-      append(out, "-", ranks[last]);
+      out.append({"-", ranks[last]});
     }
     first = last + 1;
   }
   if (first < ranks.size()) {
-    append(out, " and ", ranks.size() - first, " more");
+    out.append({" and ", ranks.size() - first, " more"});
   }
   return out;
 }
 
 /// "1.25 s", to the millisecond.
-inline std::string seconds_text(double seconds) {
+inline text seconds_text(double seconds) {
   const auto milliseconds = static_cast<long long>(seconds * 1000);
-  return concat(static_cast<double>(milliseconds) / 1000, " s");
+  return concat({static_cast<double>(milliseconds) / 1000, " s"});
 }
 
 }  // namespace hvcore::detail

@@ -17,7 +17,7 @@ namespace hvcore::detail::mpi {
 /// with nothing new to say must be able to see that another has begun.
 class exchange {
  public:
-  exchange(post& mail, merge_function merge) : post_(mail), merge_(merge) {
+  explicit exchange(post& mail) : post_(mail) {
     // The first 2 * surplus ranks pair up, and the odd one of each pair stands in for both.
     const int rank = mail.rank();
     const auto core = static_cast<int>(std::bit_floor(static_cast<unsigned>(mail.size())));
@@ -121,7 +121,7 @@ class exchange {
     if (current.does == role::hear) {
       known_.assign(message.begin(), message.end());
     } else {
-      merge_(known_, message, merged_);
+      merge_messages(known_, message, merged_);
       std::swap(known_, merged_);
     }
     return true;
@@ -131,7 +131,7 @@ class exchange {
   static constexpr int misses_of_a_wait = 8;
 
   post& post_;
-  merge_function merge_;
+  
   std::vector<step> steps_;
   std::vector<int> partners_;
 

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -141,10 +140,8 @@ class post {
       read_notice(*next);  // MPI libraries complain of messages that nobody received.
     }
     if (notice != nullptr && !heard_) {
-      std::string record;
-      write_failure(record, {notice->kind, notice->rank, notice->what.substr(0, longest_notice)});
-      notify_all(record);
-    }
+      notify_all(failure_record(*notice, longest_notice));
+}
     // Goodbyes have no bytes, so they can finish on their own after this object is gone.
     for (const int partner : partners) {
       MPI_Request request = MPI_REQUEST_NULL;
@@ -191,8 +188,7 @@ class post {
     if (next.status.MPI_TAG != notice_tag || !spin_until(briefly, has_arrived)) {
       return;
     }
-    record_reader record(
-        {reinterpret_cast<const char*>(message.bytes().data()), message.bytes().size()});
+    record_reader record(text_in(message.bytes()));
     const auto step = record.read_value<std::uint64_t>();
     if (record.empty()) {
       seen_at_[static_cast<std::size_t>(sender)] = step;
@@ -213,9 +209,9 @@ class post {
     if (std::all_of(notices_.begin(), notices_.end(), [](parcel& p) { return p.is_done(); })) {
       notices_.clear();
     }
-    std::string record;
+    text record;
     write_value(record, step_);
-    const const_bytes bytes = std::as_bytes(std::span(record += body));
+    const const_bytes bytes = bytes_in(record += body);
     for (int rank = 0; rank < size(); ++rank) {
       if (rank != rank_) {
         parcel& message = notices_.emplace_back();

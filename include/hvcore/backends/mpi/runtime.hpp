@@ -27,7 +27,7 @@ namespace hvcore::detail::mpi {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
-  raise<backend_error>(call, " failed: ", text.data());
+  raise<backend_error>({call, " failed: ", text.data()});
 }
 
 inline void check(int code, std::string_view call) {
@@ -55,7 +55,7 @@ inline bool is_main_thread() {
   static pid_t owner = 0;
   const std::lock_guard lock(mutex);
   if (is_finalized()) {
-    raise<usage_error>("MPI has been finalized and cannot be started again");
+    raise<usage_error>({"MPI has been finalized and cannot be started again"});
   }
   int initialized = 0;
   MPI_Initialized(&initialized);
@@ -86,8 +86,8 @@ inline bool is_main_thread() {
     return level == MPI_THREAD_MULTIPLE ? threading::background : threading::callers;
   }
   if (!is_main_thread()) {
-    raise<usage_error>("MPI's thread level lets only the thread that initialised MPI use it; make ",
-                       "the communicator there, or pass MPI_THREAD_MULTIPLE to MPI_Init_thread");
+    raise<usage_error>({"MPI's thread level lets only the thread that initialised MPI use it; make ",
+                       "the communicator there, or pass MPI_THREAD_MULTIPLE to MPI_Init_thread"});
   }
   return threading::creator;
 }

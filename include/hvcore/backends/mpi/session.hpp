@@ -58,7 +58,7 @@ class session {
     parts(comm_handle control_comm, comm_handle data_comm, const backend_context& context,
           std::size_t chunk_size)
         : mail(std::move(control_comm)),
-          control(mail, context.merge),
+          control(mail),
           data(std::move(data_comm), mail, context.watch, chunk_size) {}
 
     post mail;
@@ -84,7 +84,7 @@ class session {
   decltype(auto) use(Action action) {
     const std::lock_guard lock(mutex_);
     if (!parts_) {
-      raise<usage_error>("MPI was finalized while a communicator was still in use");
+      raise<usage_error>({"MPI was finalized while a communicator was still in use"});
     }
     return action(*parts_);
   }

@@ -165,7 +165,7 @@ class transfers {
       await_requests();
     } catch (const error& cause) {
       watch_.log(log_level::error,
-                 concat(cause.what(), " (MPI cannot cancel a transfer, so the job ends here)"));
+                 concat({cause.what(), " (MPI cannot cancel a transfer, so the job ends here)"}));
       MPI_Abort(comm(), 1);
       throw;
     }

@@ -9,6 +9,7 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/backends/shm/team.hpp>
 #include <hvcore/support/buffer.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail::shm {
 
@@ -115,7 +116,7 @@ class exchange {
   bool open_ = false;
   int arrived_ = 0;  // Ranks below this have posted the open round.
   int last_arrival_ = -1;
-  std::vector<const_bytes> messages_;
+  lean_vector<const_bytes> messages_;
   std::atomic<bool> interrupted_ = false;
 };
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <span>
-#include <vector>
 
 #include <hvcore/backend.hpp>
 #include <hvcore/backends/shm/movement.hpp>
 #include <hvcore/backends/shm/pipeline.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail::shm {
 
@@ -141,12 +141,12 @@ class reducer {
 
   pipeline& line_;
   std::size_t self_;
-  std::vector<const std::byte*> inputs_;  // The kernel's arguments, by rank.
-  std::vector<std::byte*> outputs_;
+  lean_vector<const std::byte*> inputs_;  // The kernel's arguments, by rank.
+  lean_vector<std::byte*> outputs_;
 
   // The allreduce in progress, as one run of elements.
   std::span<const segment> segments_;
-  std::vector<std::size_t> ends_;  // Where each segment ends.
+  lean_vector<std::size_t> ends_;  // Where each segment ends.
   std::size_t share_ = 0;          // Elements for each rank.
 };
 

@@ -7,10 +7,10 @@
 #include <memory>
 #include <mutex>
 #include <utility>
-#include <vector>
 
 #include <hvcore/backends/shm/rendezvous.hpp>
 #include <hvcore/platform/memory.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail::shm {
 
@@ -24,8 +24,8 @@ class mapping_pool {
       raise_errno("inspect shared memory");
     }
     if (static_cast<std::size_t>(status.st_size) != size) {
-      raise<mismatch_error>("shared memory has ", status.st_size, " bytes where ", size,
-                            " were expected; build all ranks with the same hvcore");
+      raise<mismatch_error>({"shared memory has ", status.st_size, " bytes where ", size,
+                            " were expected; build all ranks with the same hvcore"});
     }
     const std::lock_guard lock(mutex_);
     entry* vacant = nullptr;
@@ -37,7 +37,7 @@ class mapping_pool {
       vacant = live ? vacant : &each;
     }
     auto made = std::make_shared<mapping>(size, MAP_SHARED, file.get());
-    (vacant != nullptr ? *vacant : entries_.emplace_back()) = {status.st_ino, made};
+    (vacant != nullptr ? *vacant : entries_.push_back({})) = {status.st_ino, made};
     return made;
   }
 
@@ -48,7 +48,7 @@ class mapping_pool {
   };
 
   std::mutex mutex_;
-  std::vector<entry> entries_;
+  lean_vector<entry> entries_;
 };
 
 struct region {

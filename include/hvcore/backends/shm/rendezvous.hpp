@@ -10,7 +10,6 @@
 #include <cstddef>
 #include <functional>
 #include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,6 +18,7 @@
 #include <hvcore/support/hash.hpp>
 #include <hvcore/version.hpp>
 #include <hvcore/watchdog.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail::shm {
 
@@ -27,7 +27,7 @@ class rendezvous {
   /// `check_health` runs during waits, and throws if they have become hopeless.
   rendezvous(std::string_view job, int rank, int size, const watchdog& watch,
              std::function<void()> check_health)
-      : name_(concat("hvcore/", ::geteuid(), "/", hasher().add(job).value())),
+      : name_(concat({"hvcore/", ::geteuid(), "/", hasher().add(job).value()})),
         rank_(rank),
         size_(size),
         watch_(watch),
@@ -71,12 +71,14 @@ class rendezvous {
     tag latest = tag::none;
   };
 
-  static std::string packet(tag kind, std::string_view body) {
-    std::string text(1, static_cast<char>(kind));
-    return text += body;
-  }
+  static text packet(tag kind, std::string_view body) {
+    text whole;
+whole += static_cast<char>(kind);
+whole += body;
+return whole;
+}
 
-  [[gnu::cold]] void send_all(tag kind, std::string_view body = {},
+[[gnu::cold]] void send_all(tag kind, std::string_view body = {},
                               const file_descriptor& file = {}) const {
     for (const peer& each : peers_) {
       if (each.socket) {
@@ -85,11 +87,9 @@ class rendezvous {
     }
   }
 
-  [[gnu::cold]] void spread(failure cause) {
-    cause.what.resize(std::min(cause.what.size(), local_socket::max_packet / 2));
-    std::string record;
-    write_failure(record, cause);
-    send_all(tag::failed, record);
+  [[gnu::cold]] void spread(const failure& cause) {
+const text record = failure_record(cause, local_socket::max_packet / 2);
+send_all(tag::failed, record);
     for (const local_socket& each : strangers_) {
       if (each) {
         each.send(packet(tag::failed, record));
@@ -104,7 +104,8 @@ class rendezvous {
   }
 
   [[gnu::cold]] void rest(seconds waited) {
-    std::vector<pollfd> sockets{listener_.readable()};
+    lean_vector<pollfd> sockets;
+sockets.push_back(listener_.readable());
     for (const local_socket& each : strangers_) {
       sockets.push_back(each.readable());
     }
@@ -143,8 +144,8 @@ class rendezvous {
     }
     listener_ = local_socket::listen(name_);
     if (!listener_) {
-      raise<usage_error>("another rank 0 of the same job is starting on this host; two groups ",
-                         "that start at once need different job names (HVCORE_JOB)");
+      raise<usage_error>({"another rank 0 of the same job is starting on this host; two groups ",
+                         "that start at once need different job names (HVCORE_JOB)"});
     }
     awaited_ = tag::hello;
     wait_until(&rendezvous::admit_some);
@@ -161,7 +162,7 @@ class rendezvous {
     }
     for (std::size_t i = strangers_.size(); i-- > 0;) {
       if (const auto first = strangers_[i].receive()) {
-        identify(strangers_[i], first->text);
+        identify(strangers_[i], first->body);
         strangers_[i] = std::move(strangers_.back());
         strangers_.pop_back();
       }
@@ -170,26 +171,26 @@ class rendezvous {
   }
 
   /// Takes the socket if it says hello as a rank of this group. Anything else is not hvcore.
-  [[gnu::cold]] void identify(local_socket& caller, std::string_view text) {
-    if (text.size() < 1 + 3 * sizeof(int) || text.front() != static_cast<char>(tag::hello)) {
+  [[gnu::cold]] void identify(local_socket& caller, std::string_view said) {
+    if (said.size() < 1 + 3 * sizeof(int) || said.front() != static_cast<char>(tag::hello)) {
       return;
     }
-    record_reader hello(text.substr(1));
+    record_reader hello(said.substr(1));
     const int version = hello.read_value<int>();
     const int rank = hello.read_value<int>();
     const int size = hello.read_value<int>();
     if (version != protocol_version) {
-      raise<mismatch_error>("rank ", rank, " speaks hvcore protocol ", version, " but rank 0 ",
-                            protocol_version, "; build all ranks with the same hvcore");
+      raise<mismatch_error>({"rank ", rank, " speaks hvcore protocol ", version, " but rank 0 ",
+                            protocol_version, "; build all ranks with the same hvcore"});
     }
     if (size != size_ || rank < 1 || rank >= size_) {
-      raise<mismatch_error>("rank ", rank, " expects a group of ", size, " but rank 0 one of ",
-                            size_, "; do two jobs share a job name (HVCORE_JOB)?");
+      raise<mismatch_error>({"rank ", rank, " expects a group of ", size, " but rank 0 one of ",
+                            size_, "; do two jobs share a job name (HVCORE_JOB)?"});
     }
     peer& place = peers_[static_cast<std::size_t>(rank)];
     if (place.socket) {
-      raise<mismatch_error>("two processes claim to be rank ", rank,
-                            "; do two jobs share a job name (HVCORE_JOB)?");
+      raise<mismatch_error>({"two processes claim to be rank ", rank,
+                            "; do two jobs share a job name (HVCORE_JOB)?"});
     }
     place = {std::move(caller), tag::hello};
   }
@@ -198,9 +199,9 @@ class rendezvous {
     wait_until(&rendezvous::try_to_connect);
     if (!peers_.front().socket.is_same_user()) {
       peers_.front().socket = {};
-      raise<backend_error>("another user's process listens on this job's socket, @", name_);
+      raise<backend_error>({"another user's process listens on this job's socket, @", name_});
     }
-    std::string hello;
+    text hello;
     for (const int value : {protocol_version, rank_, size_}) {
       write_value(hello, value);
     }
@@ -230,11 +231,11 @@ class rendezvous {
   }
 
   [[gnu::cold]] tag read(int rank, local_socket::packet& received) {
-    if (received.text.empty()) {
-      throw peer_error(rank, concat("rank ", rank, " ended while the ranks were connecting"));
+    if (received.body.empty()) {
+      raise_peer_error(rank, {"rank ", rank, " ended while the ranks were connecting"});
     }
-    const auto kind = static_cast<tag>(received.text.front());
-    record_reader body(std::string_view(received.text).substr(1));
+    const auto kind = static_cast<tag>(*received.body.data());
+    record_reader body(std::string_view(received.body).substr(1));
     if (kind == tag::failed) {
       read_failure(body).raise();
     }
@@ -245,21 +246,21 @@ class rendezvous {
     if (kind == tag::offer) {
       file_ = std::move(received.file);
       if (!file_) {
-        raise<resource_error>("rank ", rank_, " has too many open files (ulimit -n)");
+        raise<resource_error>({"rank ", rank_, " has too many open files (ulimit -n)"});
       }
     }
     return kind;
   }
 
-  std::string name_;
+  text name_;
   int rank_;
   int size_;
   const watchdog& watch_;
   std::function<void()> check_health_;
 
   local_socket listener_;
-  std::vector<local_socket> strangers_;  // Connected, but yet to say who they are.
-  std::vector<peer> peers_;              // By rank. Other ranks have only rank 0.
+  lean_vector<local_socket> strangers_;  // Connected, but yet to say who they are.
+  lean_vector<peer> peers_;              // By rank. Other ranks have only rank 0.
   tag awaited_ = tag::none;
   std::vector<int> missing_;  // As rank 0 last told the others.
   file_descriptor file_;

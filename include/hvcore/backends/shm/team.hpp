@@ -7,8 +7,8 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <new>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -163,11 +163,10 @@ class team {
   [[gnu::cold]] void leave(const failure* notice) const {
     rank_state& own = state(rank_);
     if (notice != nullptr) {
-      std::string record;
-      write_failure(record, {notice->kind, notice->rank,
-                             notice->what.substr(0, own.notice.size() - 2 * sizeof(failure))});
-      own.notice_size = static_cast<std::uint32_t>(record.copy(own.notice.data(), record.size()));
-    }
+      const text record = failure_record(*notice, own.notice.size() - sizeof(failure));
+std::memcpy(own.notice.data(), record.data(), record.size());
+own.notice_size = static_cast<std::uint32_t>(record.size());
+}
     own.status.store(notice != nullptr ? rank_state::failed : rank_state::left);
     for (int rank = 0; rank < size_; ++rank) {
       wake(rank);
@@ -247,7 +246,7 @@ class team {
     if (status == rank_state::left) {
       rank_left(rank).raise();
     }
-    throw peer_error(rank, concat("rank ", rank, " (process ", lost.pid, ") died"));
+    raise_peer_error(rank, {"rank ", rank, " (process ", lost.pid, ") died"});
   }
 
   int rank_;

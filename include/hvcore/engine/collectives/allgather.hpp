@@ -5,6 +5,7 @@
 #include <span>
 
 #include <hvcore/engine/collectives/context.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -78,7 +79,7 @@ class batch_gatherer {
     context_.rows.clear();
     std::size_t total = 0;
     for (std::size_t rank = 0; rank < context_.ranks; ++rank) {
-      total += context_.rows.emplace_back(rows(rank, index));
+      total += context_.rows.push_back(rows(rank, index));
     }
     if (op.result != nullptr && &tensor == op.operands.data()) {
       op.result->averaged_ranks = context_.averaged_ranks(op);
@@ -91,7 +92,7 @@ class batch_gatherer {
 
   /// On the wire, each rank's block holds its rows of tensors `first` to `end`, one after another.
   void gather(std::size_t first, std::size_t end) {
-    std::vector<std::size_t>& offsets = context_.offsets;
+    lean_vector<std::size_t>& offsets = context_.offsets;
     offsets[0] = 0;
     for (std::size_t rank = 0; rank < context_.ranks; ++rank) {
       offsets[rank + 1] = offsets[rank];

@@ -6,13 +6,13 @@
 #include <cstdint>
 #include <exception>
 #include <span>
-#include <vector>
 
 #include <hvcore/engine/call.hpp>
 #include <hvcore/engine/operation.hpp>
 #include <hvcore/engine/transport.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/support/buffer.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -82,14 +82,14 @@ struct transfer_context {
   scratch_buffer incoming;  ///< Other ranks' contributions to this rank's shard.
 
   // Arguments under construction, kept for their capacity.
-  std::vector<const_bytes> sends;
-  std::vector<mutable_bytes> receives;
-  std::vector<std::size_t> offsets;
-  std::vector<std::size_t> sizes;
-  std::vector<std::size_t> rows;
-  std::vector<segment> segments;
-  std::vector<const std::byte*> inputs;
-  std::vector<dot_products> products;
+  lean_vector<const_bytes> sends;
+  lean_vector<mutable_bytes> receives;
+  lean_vector<std::size_t> offsets;
+  lean_vector<std::size_t> sizes;
+  lean_vector<std::size_t> rows;
+  lean_vector<segment> segments;
+  lean_vector<const std::byte*> inputs;
+  lean_vector<dot_products> products;
 };
 
 /// Where an output may overlap its input: only as `output + shift == input`, both contiguous.
@@ -121,8 +121,8 @@ inline void allocate_output(operand& tensor, std::size_t rows, in_place_rule in_
     }
     tensor.output = op.make_endpoint(output);
   } catch (const usage_error& reason) {
-    op.result->thrown = std::make_exception_ptr(usage_error(concat(
-        traits_of(op.call.header.kind).name, " of ", label_of(op.call), ": ", reason.what())));
+    op.result->thrown = std::make_exception_ptr(usage_error(concat({
+        traits_of(op.call.header.kind).name, " of ", label_of(op.call), ": ", reason.what()}).str()));
   } catch (...) {
     op.result->thrown = std::current_exception();
   }

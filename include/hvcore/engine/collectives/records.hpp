@@ -2,11 +2,10 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include <hvcore/engine/collectives/context.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
@@ -20,7 +19,7 @@ class gathered_records {
       offsets_[rank + 1] += offsets_[rank];
     }
     text_.resize(offsets_.back());
-    context.link.allgather(std::as_bytes(std::span(own)),
+    context.link.allgather(bytes_in(own),
                            reinterpret_cast<std::byte*>(text_.data()), offsets_);
   }
 
@@ -32,15 +31,15 @@ class gathered_records {
   }
 
  private:
-  std::vector<std::size_t> offsets_;
-  std::string text_;
+  lean_vector<std::size_t> offsets_;
+  text text_;
 };
 
 /// Runs `attempt` and then tells all ranks how it went: a resource_error on one is thrown on all.
 /// No rank returns before every rank has finished its attempt.
 template <class Attempt>
 [[gnu::cold]] void succeed_or_fail_together(transfer_context& context, Attempt attempt) {
-  std::string own;
+  text own;
   try {
     attempt();
   } catch (const resource_error& problem) {
@@ -49,7 +48,7 @@ template <class Attempt>
   const gathered_records problems(context, own);
   for (int rank = 0; rank < problems.size(); ++rank) {
     if (!problems[rank].empty()) {
-      raise<resource_error>("rank ", rank, ": ", problems[rank]);
+      raise<resource_error>({"rank ", rank, ": ", problems[rank]});
     }
   }
 }

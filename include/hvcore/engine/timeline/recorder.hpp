@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -58,14 +57,14 @@ class recorder {
   }
 
   [[gnu::cold]] void waited(int rank, clock::time_point from, clock::time_point to) {
-    begin_span(concat("waiting for rank ", ancestry_.root_rank(rank)), from, to);
+    begin_span(concat({"waiting for rank ", ancestry_.root_rank(rank)}), from, to);
     events_ += '}';
   }
 
   [[gnu::cold]] void transferred(collective kind, std::size_t tensors, std::size_t bytes,
                                  clock::time_point from) {
     begin_span(traits_of(kind).name, from, clock::now());
-    append(events_, R"(,"args":{"tensors":)", tensors, R"(,"bytes":)", bytes, "}}");
+    events_.append({R"(,"args":{"tensors":)", tensors, R"(,"bytes":)", bytes, "}}"});
     flush_if_long();
   }
 
@@ -95,24 +94,24 @@ class recorder {
 
   /// Microseconds, to three places.
   void append_time(std::int64_t nanoseconds) {
-    append(events_, nanoseconds / 1000, ".", nanoseconds / 100 % 10, nanoseconds / 10 % 10,
-           nanoseconds % 10);
+    events_.append({nanoseconds / 1000, ".", nanoseconds / 100 % 10, nanoseconds / 10 % 10,
+           nanoseconds % 10});
   }
 
   [[gnu::cold]] void introduce() {
     events_.clear();
-    const std::string who = concat(",\n", R"({"ph":"M","pid":)", process_, R"(,"tid":)", track_);
-    const std::string track = track_ == 0 ? "communicator" : concat("subgroup ", track_);
-    append(events_, who, R"(,"name":"process_name","args":{"name":"rank )", process_, R"("}})", who,
-           R"(,"name":"thread_name","args":{"name":")", track, R"("}})");
+    const text who = concat({",\n", R"({"ph":"M","pid":)", process_, R"(,"tid":)", track_});
+    const text track = track_ == 0 ? "communicator" : concat({"subgroup ", track_});
+    events_.append({who, R"(,"name":"process_name","args":{"name":"rank )", process_, R"("}})", who,
+           R"(,"name":"thread_name","args":{"name":")", track, R"("}})"});
   }
 
   [[gnu::cold]] void begin_event(char phase, std::string_view name, clock::time_point when) {
     if (std::exchange(generation_, file_.generation()) != file_.generation()) {
       introduce();
     }
-    append(events_, ",\n", R"({"ph":")", std::string_view(&phase, 1), R"(","pid":)", process_,
-           R"(,"tid":)", track_, R"(,"ts":)");
+    events_.append({",\n", R"({"ph":")", std::string_view(&phase, 1), R"(","pid":)", process_,
+           R"(,"tid":)", track_, R"(,"ts":)"});
     append_time(file_.time_of(when));
     events_ += R"(,"name":)";
     append_json_string(events_, name);
@@ -128,7 +127,7 @@ class recorder {
     const std::string_view name = op.call.name.view();
     begin_event(phase, name.empty() ? traits_of(op.call.header.kind).name : name, when);
     // A key is unique among a communicator's pending calls.
-    append(events_, R"(,"cat":"call","id2":{"local":")", track_, ":", op.key, R"("})");
+    events_.append({R"(,"cat":"call","id2":{"local":")", track_, ":", op.key, R"("})"});
   }
 
   lineage ancestry_;
@@ -137,7 +136,7 @@ class recorder {
   int track_;
   const logger& log_;
   int generation_ = 0;
-  std::string events_;
+  text events_;
 };
 
 }  // namespace hvcore::detail

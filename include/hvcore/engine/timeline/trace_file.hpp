@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,7 +13,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
-#include <thread>
+
 
 #include <hvcore/log.hpp>
 #include <hvcore/platform/clock.hpp>
@@ -44,16 +45,16 @@ class trace_file {
   [[gnu::cold]] void open(const std::string& path, std::uint64_t token, std::int64_t origin) {
     const std::lock_guard lock(mutex_);
     close_locked();
-    path_ = path;
+    path_ = std::string_view(path);
     // O_NONBLOCK, because opening a FIFO would wait for a reader.
     file_ = file_descriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666));
-    const std::string first_line =
-        concat(R"([{"ph":"M","pid":0,"name":"hvcore_run","args":{"token":")", token, R"("}})");
+    const text first_line =
+        concat({R"([{"ph":"M","pid":0,"name":"hvcore_run","args":{"token":")", token, R"("}})"});
     if (!file_ || !lock_file(patience) || !begin_with(first_line)) {
       const int code = errno;
       file_ = {};
-      raise<resource_error>("cannot write the timeline to ", in_quotes(path), ": ",
-                            system_message(code));
+      raise<resource_error>({"cannot write the timeline to ", in_quotes(path), ": ",
+                            system_message(code)});
     }
     ::flock(file_.get(), LOCK_UN);
     origin_.store(origin, std::memory_order_relaxed);
@@ -68,7 +69,7 @@ class trace_file {
 
   /// Writes and clears `events`, each of which starts with a comma. While another rank holds the
   /// lock they are kept for next time, unless `must_write`. A failure is logged and ends the trace.
-  [[gnu::cold]] void write(std::string& events, bool must_write, const logger& log) {
+  [[gnu::cold]] void write(text& events, bool must_write, const logger& log) {
     const std::lock_guard lock(mutex_);
     const bool locked = file_ && lock_file(must_write ? patience : brief_patience);
     if (file_ && !locked && errno == EWOULDBLOCK && !must_write) {
@@ -79,7 +80,7 @@ class trace_file {
     } else if (file_) {
       const int code = errno;
       log(log_level::error,
-          concat("the timeline in ", in_quotes(path_), " ends here: ", system_message(code)));
+          concat({"the timeline in ", in_quotes(path_), " ends here: ", system_message(code)}));
       close_locked();
     }
     events.clear();
@@ -98,7 +99,7 @@ class trace_file {
       if (errno != EWOULDBLOCK || clock::now() >= deadline) {
         return false;
       }
-      std::this_thread::yield();
+      ::sched_yield();
     }
     return true;
   }
@@ -116,13 +117,14 @@ class trace_file {
     return true;
   }
 
-  [[nodiscard]] bool begin_with(const std::string& first_line) const {
-    std::string found(first_line.size(), '\0');
+  [[nodiscard]] bool begin_with(const text& first_line) const {
+    text found;
+found.resize(first_line.size());
     if (::pread(file_.get(), found.data(), found.size(), 0) < 0) {
       return false;
     }
-    return found == first_line ||
-           (::ftruncate(file_.get(), 0) == 0 && write_at(0, concat(first_line, closing)));
+    return std::string_view(found) == first_line ||
+           (::ftruncate(file_.get(), 0) == 0 && write_at(0, concat({first_line, closing})));
   }
 
   [[nodiscard]] bool append_locked(std::string_view text) const {
@@ -150,7 +152,7 @@ class trace_file {
 
   std::mutex mutex_;
   file_descriptor file_;
-  std::string path_;
+  text path_;
   std::atomic<bool> open_ = false;
   std::atomic<int> generation_ = 0;
   std::atomic<int> tracks_ = 0;
