@@ -64,7 +64,6 @@ inline void merge_messages(const_bytes a, const_bytes b, std::vector<std::byte>&
 struct backend_context {
   const config& settings;
   const watchdog& watch;
-  
 };
 
 struct exchange_result {

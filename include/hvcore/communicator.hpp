@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -20,6 +19,7 @@
 #include <hvcore/front/sparse.hpp>
 #include <hvcore/fusion_buffer.hpp>
 #include <hvcore/request.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore {
 
@@ -45,7 +45,7 @@ class communicator {
     requires std::default_initializable<Backend>
       : communicator(Backend(), settings) {}
 
-  explicit communicator(Backend backend, const config& settings = {})
+  [[gnu::cold]] explicit communicator(Backend backend, const config& settings = {})
       : communicator(std::move(backend), settings, {}) {
     if (!settings.timeline.empty()) {
       start_timeline(settings.timeline);
@@ -411,21 +411,22 @@ class communicator {
   [[nodiscard]] communicator subgroup(std::vector<int> ranks, const call_options& options = {})
     requires splitting_backend<Backend>
   {
-    std::sort(ranks.begin(), ranks.end());
+    detail::sort_ranks(ranks);
     const detail::text objection = detail::subgroup_objection(ranks, size());
     const detail::text details = objection.empty() ? detail::subgroup_details(ranks) : "";
     detail::call call =
         detail::calls::without_tensors(detail::collective::subgroup, options, details);
     call.objection = objection;
     return make_child(call, [&](const detail::transfer_context& context) {
-      const bool is_member = std::binary_search(ranks.begin(), ranks.end(), context.rank);
+      const bool is_member =
+          std::binary_search(ranks.data(), ranks.data() + ranks.size(), context.rank);
       return is_member ? ranks : std::vector<int>();
     });
   }
 
   /// Starts to write a Chrome trace of every rank, subgroups included, replacing the file.
   /// Throws resource_error if any rank cannot write it.
-  void start_timeline(const std::string& path, const call_options& options = {}) {
+  [[gnu::cold]] void start_timeline(const std::string& path, const call_options& options = {}) {
     detail::text details;
     detail::write_property(details, "path", detail::in_quotes(path));
     set_up(detail::calls::without_tensors(detail::collective::start_timeline, options, details),
@@ -452,13 +453,15 @@ class communicator {
   explicit communicator(std::nullptr_t) {}
 
   communicator(Backend backend, const config& settings, detail::lineage ancestry)
-      : engine_(detail::engine::create(std::make_unique<transport>(std::move(backend)), settings,
-                                       std::move(ancestry))) {}
+      : engine_(detail::engine::create(
+            detail::owned<detail::transport>(new transport(std::move(backend))), settings,
+            std::move(ancestry))) {}
 
   [[nodiscard]] detail::engine& engine() const {
     if (!engine_) {
-      detail::raise<usage_error>({"the communicator is empty: it has been moved from, or this rank ",
-                                 "is not in the subgroup"});
+      detail::raise<usage_error>(
+          {"the communicator is empty: it has been moved from, or this rank ",
+           "is not in the subgroup"});
     }
     return *engine_;
   }
@@ -479,30 +482,30 @@ class communicator {
 
   request start(const detail::call& call) {
     static_cast<void>(engine());
-    return {engine_, call, nullptr};
+    return {engine_, call, {}};
   }
 
   template <class Source>
   basic_request<typename Source::result_type> start(detail::call call, Source source) {
     static_cast<void>(engine());
-    auto kept = std::make_unique<Source>(std::move(source));
+    detail::owned<detail::result_source<typename Source::result_type>> kept(
+        new Source(std::move(source)));
     call.result = kept.get();
     return {engine_, call, std::move(kept)};
   }
 
-  template <class Action>
-  [[gnu::cold]] void set_up(const detail::call& call, Action action) {
-    run(call, detail::action_source(std::move(action)));
+  [[gnu::cold]] void set_up(const detail::call& call, detail::set_up_action action) {
+    run(call, detail::action_source(action));
   }
 
   template <class FindMembers>
   [[gnu::cold]] communicator make_child(const detail::call& call, FindMembers find_members) {
     std::vector<int> members;
-    std::optional<Backend> part;
+    detail::owned<Backend> part;
     set_up(call, [&](detail::transfer_context& context) {
       members = find_members(context);
-      detail::succeed_or_fail_together(context,
-                                       [&] { part.emplace(link().wrapped().split(members)); });
+      detail::succeed_or_fail_together(
+          context, [&] { part = detail::owned(new Backend(link().wrapped().split(members))); });
     });
     if (!part || members.empty()) {
       return communicator(nullptr);

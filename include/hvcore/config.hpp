@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <cmath>
 #include <cstddef>
 #include <string>
 
@@ -137,7 +136,7 @@ inline constexpr std::size_t min_chunk_size = 64;
 
 [[gnu::cold]] inline void check_time(seconds value, const char* setting) {
   constexpr double thirty_years = 1e9;  // Well inside what a clock's 64-bit nanoseconds hold.
-  if (std::isnan(value.count()) || value.count() < 0 || value.count() > thirty_years) {
+  if (__builtin_isnan(value.count()) || value.count() < 0 || value.count() > thirty_years) {
     raise<usage_error>({setting, " is ", value.count(), " s; expected 0 to 1e9 s"});
   }
 }
@@ -145,11 +144,11 @@ inline constexpr std::size_t min_chunk_size = 64;
 [[gnu::cold]] inline void check(const config& settings) {
   if (settings.chunk_size != 0 && settings.chunk_size < min_chunk_size) {
     raise<usage_error>({"chunk_size (HVCORE_CHUNK_SIZE) is ", settings.chunk_size,
-                       "; expected 0 or at least ", min_chunk_size});
+                        "; expected 0 or at least ", min_chunk_size});
   }
   if (settings.cache_capacity > max_cache_capacity) {
     raise<usage_error>({"cache_capacity (HVCORE_CACHE_CAPACITY) is ", settings.cache_capacity,
-                       "; the limit is ", max_cache_capacity});
+                        "; the limit is ", max_cache_capacity});
   }
   if (settings.max_pending == 0) {
     raise<usage_error>({"max_pending (HVCORE_MAX_PENDING) is 0; expected at least 1"});

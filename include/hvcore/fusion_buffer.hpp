@@ -51,8 +51,8 @@ class fusion_buffer {
     const std::size_t first = detail::round_up(used_, alignment);
     if (bytes != 0 && first + bytes > capacity_) {
       detail::raise<usage_error>({"a tensor of ", bytes,
-                                 " bytes does not fit in a fusion buffer of ", capacity_,
-                                 " bytes, of which ", first, " are taken"});
+                                  " bytes does not fit in a fusion buffer of ", capacity_,
+                                  " bytes, of which ", first, " are taken"});
     }
     if (bytes == 0) {
       return {reinterpret_cast<T*>(data()), extents};

@@ -22,7 +22,8 @@ class logger {
  public:
   logger(log_level threshold, log_sink sink) : threshold_(threshold), sink_(std::move(sink)) {}
 
-  [[gnu::cold]] void operator()(log_level level, std::string_view line) const noexcept {
+  [[gnu::cold, gnu::noinline]] void operator()(log_level level,
+                                               std::string_view line) const noexcept {
     if (level < threshold_) {
       return;
     }

@@ -4,7 +4,6 @@
 #include <array>
 #include <concepts>
 #include <cstddef>
-
 #include <string>
 #include <string_view>
 #include <vector>

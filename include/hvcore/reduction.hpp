@@ -1,20 +1,20 @@
 #pragma once
 
-#include <cstddef>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
 
 #include <hvcore/element.hpp>
 
-
 namespace hvcore {
 
 enum class reduce_op : std::uint8_t { sum, average, min, max, product, adasum };
 
 constexpr std::string_view to_string(reduce_op op) {
-  constexpr std::array<std::string_view, 6> names{"sum", "average", "min", "max", "product", "adasum"};
+  constexpr std::array<std::string_view, 6> names{"sum", "average", "min",
+                                                  "max", "product", "adasum"};
   const auto index = static_cast<std::size_t>(op);
   return index < names.size() ? names[index] : "unknown";
 }

@@ -2,11 +2,11 @@
 
 #include <exception>
 #include <memory>
-#include <optional>
 #include <type_traits>
 #include <utility>
 
 #include <hvcore/engine/engine.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore {
 namespace detail {
@@ -34,7 +34,7 @@ class [[nodiscard]] basic_request {
 
   /// For communicators.
   basic_request(std::shared_ptr<detail::engine> engine, const detail::call& call,
-                std::unique_ptr<detail::result_source<Result>> source)
+                detail::owned<detail::result_source<Result>> source)
       : engine_(std::move(engine)), source_(std::move(source)), operation_(&engine_->start(call)) {}
 
   basic_request(basic_request&& other) noexcept { swap(other); }
@@ -47,7 +47,7 @@ class [[nodiscard]] basic_request {
   /// Waits for an unfinished collective, and logs its error. While an exception is propagating it
   /// waits only a second, and then shuts the communicator down. Either way, hvcore has let go of
   /// the tensors when it returns.
-  ~basic_request() {
+  [[gnu::noinline]] ~basic_request() {
     if (operation_ != nullptr) {
       engine_->drop(*operation_);
     }
@@ -56,47 +56,40 @@ class [[nodiscard]] basic_request {
   /// Waits for the collective and returns its result, or throws its error. A result can be taken
   /// once; an error is thrown every time.
   Result wait() {
-    if (operation_ != nullptr) {
-      settle(engine_->wait(*operation_));
-    }
-    rethrow();
+    finish();
     if constexpr (!std::is_void_v<Result>) {
       if (!source_) {
         detail::raise<usage_error>({"the request has no result, or it has been taken"});
       }
-      return std::exchange(source_, nullptr)->take();
+      const auto source = std::move(source_);
+      return source->take();
     }
   }
 
   /// Whether the collective has finished; throws its error if it has failed. It never waits for
   /// another rank to make the call.
   bool test() {
-    if (operation_ != nullptr) {
-      auto outcome = engine_->test(*operation_);
-      if (!outcome) {
-        return false;
-      }
-      settle(std::move(*outcome));
+    if (operation_ != nullptr && !engine_->test(*operation_)) {
+      return false;
     }
-    rethrow();
+    finish();
     return true;
   }
 
  private:
   void swap(basic_request& other) noexcept {
     engine_.swap(other.engine_);
-    source_.swap(other.source_);
+    std::swap(source_, other.source_);
     std::swap(operation_, other.operation_);
-    failure_.swap(other.failure_);
+    std::swap(failure_, other.failure_);
   }
 
-  void settle(std::shared_ptr<const failure> outcome) {
-    operation_ = nullptr;
-    engine_.reset();
-    failure_ = std::move(outcome);
-  }
-
-  void rethrow() const {
+  void finish() {
+    if (operation_ != nullptr) {
+      failure_ = engine_->wait(*operation_);
+      operation_ = nullptr;
+      engine_.reset();
+    }
     if (failure_) {
       failure_->raise();
     }
@@ -106,9 +99,9 @@ class [[nodiscard]] basic_request {
   }
 
   std::shared_ptr<detail::engine> engine_;
-  std::unique_ptr<detail::result_source<Result>> source_;
+  detail::owned<detail::result_source<Result>> source_;
   detail::operation* operation_ = nullptr;
-  std::shared_ptr<const failure> failure_;
+  detail::owned<failure> failure_;
 };
 
 using request = basic_request<void>;

@@ -105,7 +105,7 @@ namespace detail {
     }
   }
   out += "]";
-return out;
+  return out;
 }
 
 /// The number of elements, checked so that their bytes fit in a std::ptrdiff_t.
@@ -149,7 +149,7 @@ class layout {
       : layout(extents, element_size) {
     if (strides.size() != extents.size()) {
       raise<usage_error>({"a tensor of shape ", shape_text(extents), " needs ", extents.size(),
-                         " strides, not ", strides.size()});
+                          " strides, not ", strides.size()});
     }
     for (std::size_t d = 0; d < extents.size() && count_ != 0; ++d) {
       if (extents[d] > 1 && strides[d] != contiguous_stride(d)) {
@@ -167,7 +167,7 @@ class layout {
   }
 
  private:
-  [[nodiscard]] std::ptrdiff_t contiguous_stride(std::size_t dimension) const {
+  [[nodiscard, gnu::noinline]] std::ptrdiff_t contiguous_stride(std::size_t dimension) const {
     std::size_t stride = 1;
     for (std::size_t d = dimension + 1; d < extents_.size(); ++d) {
       stride *= extents_[d];

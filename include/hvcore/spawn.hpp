@@ -7,9 +7,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <type_traits>
 
@@ -18,7 +16,9 @@
 #include <hvcore/front/scoreboard.hpp>
 #include <hvcore/platform/child_process.hpp>
 #include <hvcore/platform/thread.hpp>
+#include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore {
 
@@ -39,10 +39,10 @@ namespace detail {
 
 class spawner {
  public:
-  using body = std::function<void(communicator<shm_backend>&)>;
+  using body = function_ref<void(communicator<shm_backend>&)>;
 
   [[gnu::cold]] spawner(int size, const spawn_options& options, body work)
-      : size_(size), options_(options), work_(std::move(work)), board_(size) {}
+      : size_(size), options_(options), work_(work), board_(size) {}
 
   [[gnu::cold]] void run() {
     if (options_.ranks == rank_kind::thread) {
@@ -56,9 +56,11 @@ class spawner {
  private:
   [[gnu::cold]] void run_rank(int rank) noexcept {
     // Outlives the handler, so that the failure is on record before the other ranks can follow it.
-    std::optional<communicator<shm_backend>> comm;
+    owned<communicator<shm_backend>> comm;
     try {
-      work_(comm.emplace(shm_backend({rank, size_, job_}, pool_), options_.settings));
+      comm = owned(new communicator<shm_backend>(shm_backend({rank, size_, job_}, pool_),
+                                                 options_.settings));
+      work_(*comm);
     } catch (...) {
       const failure cause = failure::current();
       board_.record(rank, cause);
@@ -70,12 +72,12 @@ class spawner {
 
   [[gnu::cold]] void run_threads() {
     lean_vector<joining_thread> threads;
-for (int rank = 0; rank < size_; ++rank) {
-threads.push_back(joining_thread([this, rank] { run_rank(rank); }));
-}
-}
+    for (int rank = 0; rank < size_; ++rank) {
+      threads.push_back(joining_thread([this, rank] { run_rank(rank); }));
+    }
+  }
 
-[[gnu::cold]] int run_child(int rank) {
+  [[gnu::cold]] int run_child(int rank) {
     // As under a launcher, a communicator that the rank makes by itself finds the same group.
     // NOLINTBEGIN(concurrency-mt-unsafe): a forked child has one thread.
     ::setenv("HVCORE_RANK", concat({rank}).str().c_str(), 1);
@@ -93,18 +95,18 @@ threads.push_back(joining_thread([this, rank] { run_rank(rank); }));
     for (int rank = 0; rank < size_; ++rank) {
       children.push_back(child_process([this, rank] { return run_child(rank); }));
     }
-    std::optional<clock::time_point> failed_at;
-    while (!failed_at || clock::now() - *failed_at < options_.grace) {
+    clock::time_point last_all_well = clock::now();
+    do {
       const std::uint32_t ended = board_.ended_count();
       if (reap(children) == size_) {
         return;
       }
-      if (!failed_at && board_.anyone_failed()) {
-        failed_at = clock::now();
+      if (!board_.anyone_failed()) {
+        last_all_well = clock::now();
       }
       // A rank that is killed cannot wake this process, nor can one that is on its way out.
       board_.sleep(ended, std::chrono::milliseconds(leaving_ ? 1 : 100));
-    }
+    } while (!board_.anyone_failed() || clock::now() - last_all_well < options_.grace);
   }
 
   /// Returns how many children have ended.
@@ -112,11 +114,15 @@ threads.push_back(joining_thread([this, rank] { run_rank(rank); }));
     int ended = 0;
     leaving_ = false;
     for (int rank = 0; rank < size_; ++rank) {
-      const std::optional<int> status = children[static_cast<std::size_t>(rank)].poll();
-      leaving_ = leaving_ || (!status && board_.has_ended(rank));
-      ended += status ? 1 : 0;
-      if (status && *status != 0) {
-        board_.record(rank, {.what = describe_exit(*status).str()});
+      child_process& child = children[static_cast<std::size_t>(rank)];
+      if (!child.has_ended()) {
+        leaving_ = leaving_ || board_.has_ended(rank);
+        continue;
+      }
+      ++ended;
+      if (child.status() != 0) {
+        board_.record(
+            rank, make_failure(failure::category::backend, -1, {describe_exit(child.status())}));
       }
     }
     return ended;
@@ -135,7 +141,7 @@ threads.push_back(joining_thread([this, rank] { run_rank(rank); }));
   body work_;
   scoreboard board_;
   std::string job_ = concat({"spawn-", random_token()}).str();
-  std::shared_ptr<shm::mapping_pool> pool_ = std::make_shared<shm::mapping_pool>();
+  std::shared_ptr<shm::mapping_pool> pool_ = shm::mapping_pool::create();
   bool leaving_ = false;
 };
 

@@ -20,7 +20,7 @@ class any_tensor {
   any_tensor(element_info element, const shape& extents)
       : element_(element),
         layout_(extents, element.size),
-        memory_(detail::allocate_aligned(layout_.count() * element.size)) {}
+        memory_(layout_.count() * element.size) {}
 
   any_tensor(any_tensor&& other) noexcept { *this = std::move(other); }
 
@@ -53,8 +53,8 @@ class any_tensor {
  private:
   void check_holds(element_info wanted) const {
     if (wanted != element_) {
-      detail::raise<usage_error>({"the tensor holds ", to_string(element_), ", not ",
-                                 to_string(wanted)});
+      detail::raise<usage_error>(
+          {"the tensor holds ", to_string(element_), ", not ", to_string(wanted)});
     }
   }
 

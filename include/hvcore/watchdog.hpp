@@ -10,6 +10,7 @@
 #include <hvcore/log.hpp>
 #include <hvcore/platform/clock.hpp>
 #include <hvcore/platform/spin.hpp>
+#include <hvcore/support/function_ref.hpp>
 
 namespace hvcore {
 namespace detail {
@@ -20,8 +21,8 @@ class engine;
 inline constexpr seconds parting_grace{1};
 
 inline text timeout_advice(seconds limit) {
-  return concat({"The limit of ", seconds_text(limit.count()),
-                " is config::timeout (HVCORE_TIMEOUT)."});
+  return concat(
+      {"The limit of ", seconds_text(limit.count()), " is config::timeout (HVCORE_TIMEOUT)."});
 }
 
 }  // namespace detail
@@ -38,18 +39,9 @@ class watchdog {
   /// being waited for as a std::vector<int>, empty if unknown; it is called only for a report.
   /// Logs a stall, and throws timeout_error at the limit.
   template <class Done, class Rest, class Absent>
-  void wait_until(Done&& done, Rest&& rest, Absent&& absent) const {
-    if (detail::spin_until(spin_, done)) {
-      return;
-    }
-    const detail::clock::time_point start = detail::clock::now();
-    bool warned = false;
-    for (seconds waited{}; !done(); waited = detail::clock::now() - start) {
-      if (needs_report(waited, warned)) {
-        report(waited, absent());
-        warned = true;
-      }
-      rest(waited);
+  void wait_until(const Done& done, const Rest& rest, const Absent& absent) const {
+    if (!detail::spin_until(spin_, done)) {
+      wait_slowly(done, rest, absent);
     }
   }
 
@@ -58,7 +50,7 @@ class watchdog {
  private:
   friend class detail::engine;
 
-  explicit watchdog(const config& settings)
+  [[gnu::cold]] explicit watchdog(const config& settings)
       : log_(settings.log_threshold, settings.log),
         warning_(settings.stall_warning),
         timeout_(settings.timeout),
@@ -67,6 +59,20 @@ class watchdog {
       if (limit > seconds::zero()) {
         longest_sleep_ = std::clamp(limit / 4, seconds(0.002), longest_sleep_);
       }
+    }
+  }
+
+  [[gnu::cold, gnu::noinline]] void wait_slowly(
+      detail::function_ref<bool()> done, detail::function_ref<void(seconds)> rest,
+      detail::function_ref<std::vector<int>()> absent) const {
+    const detail::clock::time_point start = detail::clock::now();
+    bool warned = false;
+    for (seconds waited{}; !done(); waited = detail::clock::now() - start) {
+      if (needs_report(waited, warned)) {
+        report(waited, absent());
+        warned = true;
+      }
+      rest(waited);
     }
   }
 
@@ -86,13 +92,13 @@ class watchdog {
     const detail::text who = absent.empty() ? "the other ranks" : detail::rank_list(absent);
     const detail::text what =
         starting_ ? concat({"waited ", detail::seconds_text(waited.count()), " for ", who,
-                           " to start and connect"})
+                            " to start and connect"})
                   : concat({"rank ", rank_, " waited ", detail::seconds_text(waited.count()),
-                           " for ", who, " in the middle of a collective"});
+                            " for ", who, " in the middle of a collective"});
     if (detail::exceeds(waited, limit())) {
       const detail::text advice = starting_
-                                     ? "The limit is config::start_timeout (HVCORE_START_TIMEOUT)."
-                                     : detail::timeout_advice(timeout_);
+                                      ? "The limit is config::start_timeout (HVCORE_START_TIMEOUT)."
+                                      : detail::timeout_advice(timeout_);
       detail::raise<timeout_error>({"timeout: ", what, ". ", advice});
     }
     if (is_parting(waited)) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -15,6 +14,8 @@
 #include <hvcore/backends/shm/launch.hpp>
 #include <hvcore/backends/shm/movement.hpp>
 #include <hvcore/backends/shm/reducer.hpp>
+#include <hvcore/support/function_ref.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore {
 
@@ -27,7 +28,7 @@ class shm_backend {
   shm_backend() : shm_backend(detail::group_from_environment()) {}
 
   explicit shm_backend(shm_group group)
-      : shm_backend(std::move(group), std::make_shared<detail::shm::mapping_pool>()) {}
+      : shm_backend(std::move(group), detail::shm::mapping_pool::create()) {}
 
   /// For spawn(), whose threads share a pool.
   shm_backend(shm_group group, std::shared_ptr<detail::shm::mapping_pool> pool)
@@ -38,9 +39,9 @@ class shm_backend {
   [[gnu::cold]] backend_properties connect(const backend_context& context) {
     watch_ = &context.watch;
     if (!team_) {
-      form_team(context.watch, {});
+      form_team(context.watch, [] {});
     }
-    parts_ = std::make_unique<parts>(*team_, context);
+    parts_ = detail::owned(new parts(*team_, context));
     const auto ranks = static_cast<std::size_t>(group_.size);
     return {.place = {.rank = group_.rank,
                       .size = group_.size,
@@ -79,9 +80,10 @@ class shm_backend {
   }
 
   [[gnu::cold]] shared_block allocate(std::size_t size) {
-    detail::shm::rendezvous meeting(next_job(0), group_.rank, group_.size, *watch_,
-                                    [this] { team_->check_all_present(); });
-    const detail::shm::region shared = make_region(std::move(meeting), size, *pool_);
+    const auto check_health = [this] { team_->check_all_present(); };
+    detail::shm::rendezvous meeting(next_job(0), group_.rank, group_.size, *watch_, check_health);
+    const detail::shm::region shared =
+        make_region(meeting, size, *pool_, [](const detail::file_descriptor&, std::byte*) {});
     shared.memory->advise(MADV_HUGEPAGE);
     shared_block block{.memory = {shared.memory, shared.part(group_.rank)}};
     for (int rank = 0; rank < group_.size; ++rank) {
@@ -116,11 +118,9 @@ class shm_backend {
     detail::shm::reducer sums;
   };
 
-  [[gnu::cold]] void form_team(const watchdog& watch, std::function<void()> check_health) {
-    team_ = std::make_unique<detail::shm::team>(
-        detail::shm::rendezvous(group_.job, group_.rank, group_.size, watch,
-                                std::move(check_health)),
-        *pool_);
+  [[gnu::cold]] void form_team(const watchdog& watch, detail::function_ref<void()> check_health) {
+    detail::shm::rendezvous meeting(group_.job, group_.rank, group_.size, watch, check_health);
+    team_ = detail::owned(new detail::shm::team(meeting, *pool_));
   }
 
   /// A job name that the ranks led by `leader` arrive at together, and nobody else does.
@@ -132,8 +132,8 @@ class shm_backend {
   std::shared_ptr<detail::shm::mapping_pool> pool_;
   const watchdog* watch_ = nullptr;
   std::uint64_t meetings_ = 0;
-  std::unique_ptr<detail::shm::team> team_;
-  std::unique_ptr<parts> parts_;
+  detail::owned<detail::shm::team> team_;
+  detail::owned<parts> parts_;
 };
 
 }  // namespace hvcore

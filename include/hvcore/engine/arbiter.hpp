@@ -2,12 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <span>
 
 #include <hvcore/engine/collectives/records.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/support/lean_vector.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore::detail {
 
@@ -22,8 +21,9 @@ class arbiter {
 
   /// Collective. `ready[i]` is the operation of `matches[i]`; where it is null, it is filled in or
   /// stays null because the call will not run. `join` is this rank's, if it is joined.
-  [[gnu::cold]] void settle(std::span<const match> matches, std::span<operation*> ready,
-                            const operation* join) {
+  [[gnu::cold, gnu::noinline]] void settle(const lean_vector<match>& matches,
+                                           const lean_vector<operation*>& ready,
+                                           const operation* join) {
     stand_ins_used_ = 0;
     join_ = join;
     gather_digests(matches, ready);
@@ -47,7 +47,8 @@ class arbiter {
   }
 
  private:
-  [[gnu::cold]] void gather_digests(std::span<const match> matches, std::span<operation*> ready) {
+  [[gnu::cold]] void gather_digests(const lean_vector<match>& matches,
+                                    const lean_vector<operation*>& ready) {
     doubtful_.clear();
     for (std::size_t index = 0; index < matches.size(); ++index) {
       if (matches[index].in_doubt) {
@@ -55,8 +56,7 @@ class arbiter {
       }
     }
     digests_.assign(doubtful_.size() * context_.ranks, 0);
-    const auto own =
-        std::span(digests_).subspan(context_.self * doubtful_.size(), doubtful_.size());
+    std::uint64_t* const own = &digests_[context_.self * doubtful_.size()];
     for (std::size_t i = 0; i < doubtful_.size(); ++i) {
       if (operation* const op = ready[doubtful_[i]]) {
         own[i] = op->call_digest;
@@ -65,7 +65,8 @@ class arbiter {
         }
       }
     }
-    context_.allgather_evenly(std::as_bytes(own), reinterpret_cast<std::byte*>(digests_.data()));
+    context_.allgather_evenly(bytes_of(own, doubtful_.size()),
+                              reinterpret_cast<std::byte*>(digests_.data()));
   }
 
   /// Lists in `ranks_` those that made a doubtful call, and returns whether they agree.
@@ -83,7 +84,7 @@ class arbiter {
     return agreed;
   }
 
-  [[gnu::cold]] void hear(const gathered_records& records, std::span<operation*> ready) {
+  [[gnu::cold]] void hear(const gathered_records& records, const lean_vector<operation*>& ready) {
     lean_vector<record_reader> readers;
     readers.reserve(context_.ranks);
     for (int rank = 0; rank < records.size(); ++rank) {
@@ -98,7 +99,7 @@ class arbiter {
         read_outline(readers[static_cast<std::size_t>(ranks_.front())], outlined.call);
         op = op != nullptr ? op : &equip(outlined);
         op->contributors.clear();
-op->contributors.append(ranks_.data(), ranks_.size());
+        op->contributors.append(ranks_.data(), ranks_.size());
         check_can_run_without_the_absent(*op);
       }
     }
@@ -111,7 +112,8 @@ op->contributors.append(ranks_.data(), ranks_.size());
       testimonies.push_back(readers[static_cast<std::size_t>(rank)].read_text());
     }
     if (op != nullptr) {
-      op->fail(failure::category::mismatch, {explain_mismatch(label_of(op->call), ranks_, testimonies)});
+      op->fail(failure::category::mismatch,
+               {explain_mismatch(label_of(op->call), ranks_, testimonies)});
     }
   }
 
@@ -123,14 +125,15 @@ op->contributors.append(ranks_.data(), ranks_.size());
       needed = (needed + 1) % static_cast<int>(context_.ranks);
     }
     if (!op.contributes(needed)) {
-      op.fail(failure::category::mismatch, {traits.name, " of ", label_of(op.call), " needs rank ", needed,
-                      traits.has_root ? ", its root," : ",", " which has joined"});
+      op.fail(failure::category::mismatch,
+              {traits.name, " of ", label_of(op.call), " needs rank ", needed,
+               traits.has_root ? ", its root," : ",", " which has joined"});
     }
   }
 
   operation& next_stand_in() {
     if (stand_ins_used_ == stand_ins_.size()) {
-      stand_ins_.push_back(std::make_unique<operation>());
+      stand_ins_.push_back(owned(new operation));
     }
     return *stand_ins_[stand_ins_used_];
   }
@@ -139,7 +142,7 @@ op->contributors.append(ranks_.data(), ranks_.size());
   [[gnu::cold]] operation& equip(operation& op) {
     ++stand_ins_used_;
     op.is_stand_in = true;
-    op.error.reset();
+    op.error = {};
     op.run = join_->runner_for(op.call.header.kind);
     op.operands.clear();
     for (tensor_signature& tensor : op.call.tensors) {
@@ -158,7 +161,7 @@ op->contributors.append(ranks_.data(), ranks_.size());
   lean_vector<std::size_t> doubtful_;   // Indices of matches.
   lean_vector<std::uint64_t> digests_;  // By rank, then doubtful call; 0 where it made none.
   lean_vector<int> ranks_;
-  lean_vector<std::unique_ptr<operation>> stand_ins_;
+  lean_vector<owned<operation>> stand_ins_;
   std::size_t stand_ins_used_ = 0;
 };
 

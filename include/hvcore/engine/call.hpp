@@ -1,7 +1,6 @@
 // A call as the typed front hands it to the engine, and the checks that one rank can make alone.
 #pragma once
 
-#include <cmath>
 #include <cstddef>
 #include <span>
 #include <string_view>
@@ -39,8 +38,8 @@ struct call {
 
 inline void check_has_memory(const raw_view& view) {
   if (view.data == nullptr && view.where->count() != 0) {
-    raise<usage_error>({"a tensor of shape ", shape_text(view.where->extents()),
-                       " has a null pointer"});
+    raise<usage_error>(
+        {"a tensor of shape ", shape_text(view.where->extents()), " has a null pointer"});
   }
 }
 
@@ -57,7 +56,7 @@ inline void check_output(const raw_view& output, element_info element, const sha
   if (output.element != element || output.where->count() != element_count(extents, element.size) ||
       (!one_is_flat && given != extents)) {
     raise<usage_error>({"the output is ", to_string(output.element), " ", shape_text(given),
-                       " but the result is ", to_string(element), " ", shape_text(extents)});
+                        " but the result is ", to_string(element), " ", shape_text(extents)});
   }
   check_has_memory(output);
   check_writable(output);
@@ -73,9 +72,9 @@ inline void check_reduction(const call_header& header) {
   if (header.op > reduce_op::adasum || header.wire > compression::bfloat16) {
     raise<usage_error>({"op or compression is not one of its enumerators"});
   }
-  if (!std::isfinite(header.prescale) || !std::isfinite(header.postscale)) {
+  if (!__builtin_isfinite(header.prescale) || !__builtin_isfinite(header.postscale)) {
     raise<usage_error>({"prescale is ", header.prescale, " and postscale is ", header.postscale,
-                       "; both must be finite"});
+                        "; both must be finite"});
   }
 }
 
@@ -95,8 +94,8 @@ inline void check_reducible(const call_header& header, element_info element) {
   }
 }
 
-[[gnu::noinline]] inline void check_splits(std::span<const std::size_t> splits, std::size_t rows,
-                                           std::size_t ranks) {
+[[gnu::cold]] inline void check_splits(std::span<const std::size_t> splits, std::size_t rows,
+                                       std::size_t ranks) {
   if (splits.empty()) {
     if (rows % ranks != 0) {
       raise<usage_error>({rows, " rows do not divide among ", ranks, " ranks; give splits"});
@@ -143,8 +142,8 @@ inline void check_tensor(const call& request, std::size_t index, const topology&
 inline void check(const call& request, const topology& place) {
   const call_header& header = request.header;
   if (request.name.size() > max_name_length) {
-    raise<usage_error>({"the name has ", request.name.size(), " bytes; the limit is ",
-                       max_name_length});
+    raise<usage_error>(
+        {"the name has ", request.name.size(), " bytes; the limit is ", max_name_length});
   }
   if (!request.objection.empty()) {
     raise<usage_error>({request.objection});
@@ -155,8 +154,8 @@ inline void check(const call& request, const topology& place) {
   check_reduction(header);
   if (!request.in_place && request.has_outputs(place.rank) &&
       request.outputs.size() != request.inputs.size()) {
-    raise<usage_error>({"there are ", request.inputs.size(), " inputs but ", request.outputs.size(),
-                       " outputs"});
+    raise<usage_error>(
+        {"there are ", request.inputs.size(), " inputs but ", request.outputs.size(), " outputs"});
   }
   for (std::size_t index = 0; index < request.inputs.size(); ++index) {
     check_tensor(request, index, place);

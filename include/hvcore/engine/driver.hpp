@@ -24,8 +24,9 @@ static_assert(negotiator::max_message <= max_message_size);
 /// each other exchange nothing, and a rank with nothing pending has no part to play at all.
 class driver {
  public:
-  driver(transport& link, const backend_properties& properties, const config& settings,
-         lineage ancestry, const logger& log, completion_handler& handler)
+  [[gnu::cold]] driver(transport& link, const backend_properties& properties,
+                       const config& settings, lineage ancestry, const logger& log,
+                       completion_handler& handler)
       : link_(link),
         context_(link, properties, settings),
         totals_(context_.ranks),
@@ -167,7 +168,7 @@ class driver {
     }
   }
 
-  std::span<operation* const> operations_of(const round_outcome& round) {
+  const lean_vector<operation*>& operations_of(const round_outcome& round) {
     ready_.clear();
     bool in_doubt = false;
     for (const match& found : round.matches) {
@@ -180,12 +181,12 @@ class driver {
     if (in_doubt) {
       arbiter_.settle(round.matches, ready_, join_);
       std::size_t kept = 0;
-for (operation* op : ready_) {
-if (op != nullptr) {
-ready_[kept++] = op;
-}
-}
-ready_.resize(kept);
+      for (operation* op : ready_) {
+        if (op != nullptr) {
+          ready_[kept++] = op;
+        }
+      }
+      ready_.resize(kept);
     }
     return ready_;
   }
@@ -226,7 +227,7 @@ ready_.resize(kept);
     return {std::exchange(waiting_since_, {}), clock::now()};
   }
 
-  void blame(int rank, const interval& wait) {
+  [[gnu::noinline]] void blame(int rank, const interval& wait) {
     if (wait.from == wait.to || rank < 0 || rank == context_.rank) {
       return;
     }

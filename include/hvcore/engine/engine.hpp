@@ -5,10 +5,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <span>
 #include <string_view>
-
 #include <utility>
 
 #include <hvcore/engine/driver.hpp>
@@ -16,6 +13,8 @@
 #include <hvcore/engine/request_table.hpp>
 #include <hvcore/platform/process.hpp>
 #include <hvcore/platform/thread.hpp>
+#include <hvcore/support/lean_vector.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore::detail {
 
@@ -27,8 +26,8 @@ namespace hvcore::detail {
 class engine final : private completion_handler {
  public:
   /// Connects to the other ranks.
-  [[gnu::cold]] static std::shared_ptr<engine> create(std::unique_ptr<transport> link,
-                                                      const config& settings, lineage ancestry) {
+  [[gnu::cold]] static std::shared_ptr<engine> create(owned<transport> link, const config& settings,
+                                                      lineage ancestry) {
     check(settings);
     // A forked child has the memory but not the threads, and must not speak for its parent.
     const auto destroy = [](engine* doomed) {
@@ -70,7 +69,7 @@ class engine final : private completion_handler {
     raise_if_set(release(lock, op));
   }
 
-  /// Submits a call. Exactly one of wait(), a successful test() and drop() must follow.
+  /// Submits a call. Exactly one of wait() and drop() must follow.
   operation& start(const call& request) {
     std::unique_lock lock = enter();
     prepare_background();
@@ -80,14 +79,14 @@ class engine final : private completion_handler {
   }
 
   /// Returns the call's failure, or null.
-  std::shared_ptr<const failure> wait(operation& op) {
+  owned<failure> wait(operation& op) {
     std::unique_lock lock = enter();
     await(lock, {.call = &op});
     return release(lock, op);
   }
 
-  /// As wait(), if the call has finished.
-  std::optional<std::shared_ptr<const failure>> test(operation& op) {
+  /// Whether wait() would return at once.
+  bool test(operation& op) {
     std::unique_lock lock = enter();
     if (!is_finished(op) && uses_background_) {
       skip_delay_ = true;
@@ -95,10 +94,7 @@ class engine final : private completion_handler {
     } else if (!is_finished(op) && !has_driver() && !ending_) {
       take_turn(lock, {.call = &op, .once = true});
     }
-    if (!is_finished(op)) {
-      return std::nullopt;
-    }
-    return release(lock, op);
+    return is_finished(op);
   }
 
   /// For a request that nobody waited for: waits, and logs a failure. While an exception is on its
@@ -117,11 +113,11 @@ class engine final : private completion_handler {
     }
     if (!is_finished(op)) {
       end(lock, concat({"it dropped its request for ", label_of(op.call),
-                       unwinding ? " while an exception was propagating"
-                                 : " on a thread that may not call the backend"}));
+                        unwinding ? " while an exception was propagating"
+                                  : " on a thread that may not call the backend"}));
     }
-    const text label = op.error && !unwinding ? label_of(op.call) : "";
-    if (const std::shared_ptr<const failure> problem = release(lock, op); !label.empty()) {
+    const text label = label_of(op.call);
+    if (const owned<failure> problem = release(lock, op); problem && !unwinding) {
       watch_.log(log_level::error,
                  concat({"nobody waited for ", label, ", which failed: ", problem->what}));
     }
@@ -138,7 +134,7 @@ class engine final : private completion_handler {
       return;
     }
     const joining_thread background = std::move(background_);
-lock.unlock();
+    lock.unlock();
   }
 
  private:
@@ -151,7 +147,7 @@ lock.unlock();
     bool once = false;  ///< Only as far as it goes without waiting.
   };
 
-  [[gnu::cold]] engine(std::unique_ptr<transport> link, const config& settings, lineage ancestry)
+  [[gnu::cold]] engine(owned<transport> link, const config& settings, lineage ancestry)
       : settings_(settings),
         watch_(settings_),
         link_(std::move(link)),
@@ -173,7 +169,11 @@ lock.unlock();
 
   static bool is_finished(const operation& op) { return op.state == operation::stage::finished; }
 
-  static void raise_if_set(const std::shared_ptr<const failure>& problem) {
+  [[gnu::cold, gnu::noinline]] static owned<failure> copy_of(const failure& cause) {
+    return owned(new failure(cause));
+  }
+
+  static void raise_if_set(const owned<failure>& problem) {
     if (problem) {
       problem->raise();
     }
@@ -186,16 +186,16 @@ lock.unlock();
     return driving_ != self && (properties_.threads != threading::creator || self == creator_);
   }
 
-  std::unique_lock<std::mutex> enter() {
+  [[gnu::noinline]] std::unique_lock<std::mutex> enter() {
     if (in_forked_child()) {
       raise<usage_error>({"a communicator cannot be used in a process forked after it was made"});
     }
     std::unique_lock lock(mutex_);
     if (!may_drive_here()) {
       raise<usage_error>({driving_ == this_thread_id()
-                             ? "an allocator or log sink must not call its communicator"
-                             : "the backend allows only the thread that made the communicator to "
-                               "use it; with MPI, pass MPI_THREAD_MULTIPLE to MPI_Init_thread"});
+                              ? "an allocator or log sink must not call its communicator"
+                              : "the backend allows only the thread that made the communicator to "
+                                "use it; with MPI, pass MPI_THREAD_MULTIPLE to MPI_Init_thread"});
     }
     return lock;
   }
@@ -262,8 +262,11 @@ lock.unlock();
   }
 
   /// Unlocks.
-  std::shared_ptr<const failure> release(std::unique_lock<std::mutex>& lock, operation& op) {
-    std::shared_ptr<const failure> problem = std::move(op.error);
+  [[gnu::noinline]] owned<failure> release(std::unique_lock<std::mutex>& lock, operation& op) {
+    owned<failure> problem = std::move(op.error);
+    if (op.was_cut_short) {
+      problem = copy_of(*ending_);
+    }
     table_.release(op);
     lock.unlock();
     return problem;
@@ -296,7 +299,7 @@ lock.unlock();
     }
   }
 
-  void empty_inbox() {
+  [[gnu::noinline]] void empty_inbox() {
     has_inbox_.store(false, std::memory_order_relaxed);
     driver_.adopt(table_.inbox());
     if (!table_.remark().empty()) {
@@ -354,7 +357,7 @@ lock.unlock();
     } while (!advance(aim));
   }
 
-  void complete(std::span<operation* const> finished) override {
+  void complete(const lean_vector<operation*>& finished) override {
     const std::lock_guard lock(mutex_);
     for (operation* op : finished) {
       table_.finish(*op);
@@ -380,11 +383,11 @@ lock.unlock();
 
   [[gnu::cold]] void launch_background() {
     const blocked_signals for_the_new_thread;
-background_ = joining_thread([this] { run_background(); });
-background_.set_name("hvcore");
-}
+    background_ = joining_thread([this] { run_background(); });
+    background_.set_name("hvcore");
+  }
 
-void request_background() {
+  [[gnu::noinline]] void request_background() {
     background_wanted_ = true;
     if (std::exchange(background_asleep_, false)) {
       background_wake_.notify_one();
@@ -421,17 +424,25 @@ void request_background() {
       // A timeout or a lost rank is the same story everywhere; anything else is this rank's doing.
       const bool is_shared =
           cause.kind == failure::category::timeout || cause.kind == failure::category::peer;
-      begin_ending(cause, is_shared ? cause : blame_this_rank("failed: ", cause.what));
+      begin_ending(cause);
+      if (is_shared) {
+        notice_ = copy_of(cause);
+      } else {
+        blame_this_rank({"failed: ", cause.what});
+      }
     }
   }
 
   [[gnu::cold]] void end(std::unique_lock<std::mutex>& lock, std::string_view reason) {
     if (!ending_) {
-      const text why = !reason.empty() || table_.unheard_refusal().empty()
-                                  ? text(reason)
-                                  : concat({"it had refused ", table_.unheard_refusal()});
-      begin_ending(make_failure(failure::category::usage, -1, {"the communicator was shut down", reason.empty() ? "" : ": ", reason}),
-                   why.empty() ? std::nullopt : std::optional(blame_this_rank("left: ", why)));
+      begin_ending(
+          make_failure(failure::category::usage, -1,
+                       {"the communicator was shut down", reason.empty() ? "" : ": ", reason}));
+      if (!table_.unheard_refusal().empty()) {
+        blame_this_rank({"left after it had refused ", table_.unheard_refusal()});
+      } else if (!reason.empty()) {
+        blame_this_rank({"left: ", reason});
+      }
     }
     if (driving_ == this_thread_id()) {
       return;  // Called from an allocator or log sink; this thread's turn is about to end.
@@ -443,13 +454,13 @@ void request_background() {
     close();
   }
 
-  [[nodiscard]] failure blame_this_rank(std::string_view verb, std::string_view why) const {
-    return make_failure(failure::category::peer, place().rank, {"rank ", place().rank, " ", verb, why});
+  [[gnu::cold, gnu::noinline]] void blame_this_rank(text_pieces deed) {
+    notice_ = copy_of(make_failure(failure::category::peer, place().rank,
+                                   {"rank ", place().rank, " ", concat(deed)}));
   }
 
-  [[gnu::cold]] void begin_ending(const failure& own, std::optional<failure> notice) {
-    ending_ = std::make_shared<const failure>(own);
-    notice_ = std::move(notice);
+  [[gnu::cold]] void begin_ending(const failure& own) {
+    ending_ = copy_of(own);
     must_stop_.store(true, std::memory_order_relaxed);
     ++watch_.hurried_;
     background_wake_.notify_one();
@@ -460,18 +471,18 @@ void request_background() {
     if (std::exchange(closed_, true)) {
       return;
     }
-    link_->leave(notice_ ? &*notice_ : nullptr);
+    link_->leave(notice_.get());
     if (notice_ && driver_.trace().is_on()) {
       driver_.trace().noted("failure", notice_->what);
     }
     driver_.trace().flush(true);
-    table_.fail_all(ending_);
+    table_.cut_all_short();
     changed_.notify_all();
   }
 
   config settings_;
   watchdog watch_;
-  std::unique_ptr<transport> link_;
+  owned<transport> link_;
   backend_properties properties_;
   driver driver_;  // Belongs to whoever holds the turn.
   bool uses_background_;
@@ -493,8 +504,8 @@ void request_background() {
   bool background_asleep_ = false;
   bool skip_delay_ = false;
 
-  std::shared_ptr<const failure> ending_;  // What every call throws from now on.
-  std::optional<failure> notice_;          // What the other ranks will.
+  owned<failure> ending_;  // What every call throws from now on.
+  owned<failure> notice_;  // What the other ranks will.
   std::atomic<bool> must_stop_ = false;
   bool closed_ = false;
 };

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include <hvcore/engine/collectives/allreduce.hpp>
 #include <hvcore/engine/collectives/context.hpp>
@@ -17,7 +16,7 @@ namespace hvcore::detail {
 /// Takes finished operations back. They belong to their callers from then on.
 class completion_handler {
  public:
-  virtual void complete(std::span<operation* const> finished) = 0;
+  virtual void complete(const lean_vector<operation*>& finished) = 0;
 
  protected:
   ~completion_handler() = default;
@@ -43,8 +42,8 @@ class executor {
     const operand& tensor = op.operands.front();
     const_bytes offer;
     if (traits_of(op.call.header.kind).ragged) {
-      offer = op.splits.empty() ? std::as_bytes(std::span(tensor.signature->extents.begin(), 1))
-                                : std::as_bytes(std::span(op.splits));
+      offer = op.splits.empty() ? bytes_of(tensor.signature->extents.begin(), 1)
+                                : bytes_of(op.splits.data(), op.splits.size());
     } else if (can_attach_input(tensor)) {
       offer = {tensor.input.data, tensor.size_bytes()};
     }
@@ -53,10 +52,9 @@ class executor {
   }
 
   /// `ready` is the same on every rank, but for stand-ins. Those with an error are only completed.
-  void execute(std::span<operation* const> ready, const round_outcome& round) {
-    const bool has_attachments = round.attachment_count != 0;
-    context_.attachments =
-        has_attachments ? std::span(round.attachments) : decltype(context_.attachments)();
+  void execute(const lean_vector<operation*>& ready, const round_outcome& round) {
+    context_.attachments = {round.attachments.data(),
+                            round.attachment_count != 0 ? context_.ranks : 0};
     context_.all_attached = static_cast<std::size_t>(round.attachment_count) == context_.ranks;
     if (ready.size() == 1 && ready.front()->operands.size() == 1 && !ready.front()->error) {
       operand* const only = ready.front()->operands.data();
@@ -87,7 +85,7 @@ class executor {
            header.op != reduce_op::adasum && !is_compressed(tensor);
   }
 
-  void plan(std::span<operation* const> ready) {
+  void plan(const lean_vector<operation*>& ready) {
     for (operation* op : ready) {
       if (op->error || op->operands.empty()) {
         perform(*op);
@@ -141,7 +139,8 @@ class executor {
     }
     try {
       op.result->perform(context_);
-    } catch (const resource_error& problem) { op.fail(failure::category::resource, {problem.what()});
+    } catch (const resource_error& problem) {
+      op.fail(failure::category::resource, {problem.what()});
     }
   }
 
@@ -174,7 +173,7 @@ class executor {
     hand_back();
   }
 
-  void retire(operation& op) {
+  [[gnu::noinline]] void retire(operation& op) {
     if (op.is_stand_in) {
       return;
     }
@@ -184,7 +183,7 @@ class executor {
     finished_.push_back(&op);
   }
 
-  void hand_back() {
+  [[gnu::noinline]] void hand_back() {
     if (!finished_.empty()) {
       totals_.calls += finished_.size();
       handler_.complete(finished_);

@@ -26,7 +26,7 @@ class fusion_registry {
       vacant = each.block.expired() ? &each : vacant;
     }
     (vacant != nullptr ? *vacant : entries_.push_back({})) = {address(block->memory.get()), size,
-                                                               added_, block};
+                                                              added_, block};
   }
 
   /// Marks the operands of an allreduce that could be reduced in place, and adds where they lie to

@@ -7,8 +7,8 @@
 #include <hvcore/engine/transport.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/negotiation/negotiator.hpp>
-#include <hvcore/version.hpp>
 #include <hvcore/support/lean_vector.hpp>
+#include <hvcore/version.hpp>
 
 namespace hvcore::detail {
 

@@ -15,6 +15,7 @@
 #include <hvcore/negotiation/negotiator.hpp>
 #include <hvcore/platform/clock.hpp>
 #include <hvcore/support/lean_vector.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore::detail {
 
@@ -31,7 +32,8 @@ struct endpoint {
   [[nodiscard]] bool is_direct() const { return data != nullptr && strided == nullptr; }
 
   /// Copies the elements numbered `first` to `first + count` to contiguous memory.
-  void load(std::size_t element_size, std::size_t first, std::size_t count, std::byte* to) const {
+  [[gnu::noinline]] void load(std::size_t element_size, std::size_t first, std::size_t count,
+                              std::byte* to) const {
     if (is_direct()) {
       copy_bytes(to, data + first * element_size, count * element_size);
     } else if (data != nullptr) {
@@ -39,8 +41,8 @@ struct endpoint {
     }
   }
 
-  void store(std::size_t element_size, std::size_t first, std::size_t count,
-             const std::byte* from) const {
+  [[gnu::noinline]] void store(std::size_t element_size, std::size_t first, std::size_t count,
+                               const std::byte* from) const {
     if (is_direct()) {
       copy_bytes(data + first * element_size, from, count * element_size);
     } else if (data != nullptr) {
@@ -109,7 +111,7 @@ struct operation : proposal {
   lean_vector<std::size_t> splits;
   lean_vector<layout> layouts;                              // Of strided endpoints.
   lean_vector<std::shared_ptr<const shared_block>> blocks;  // Fusion buffers that it keeps alive.
-  const wire_kernels* codecs = nullptr;  // If it is compressed.
+  const wire_kernels* codecs = nullptr;                     // If it is compressed.
   runner run = nullptr;
   runner (*runner_for)(collective) = nullptr;  // Of a join, which may meet any collective.
   result_sink* result = nullptr;
@@ -121,7 +123,8 @@ struct operation : proposal {
   clock::time_point waiting_since{};
   bool reported = false;
   bool is_stand_in = false;  // Made by a joined rank for a call of the others.
-  std::shared_ptr<const failure> error;
+  owned<failure> error;
+  bool was_cut_short = false;  // By the end of the communicator.
 
   // Guarded by the engine's mutex. `next` passes to the driver with the queue that it links.
   stage state = stage::vacant;
@@ -130,10 +133,7 @@ struct operation : proposal {
 
   [[nodiscard]] bool is_refusal() const { return call.header.kind == collective::refused; }
 
-  [[nodiscard]] bool contributes(int rank) const {
-    return contributors.empty() ||
-           std::binary_search(contributors.begin(), contributors.end(), rank);
-  }
+  [[nodiscard]] bool contributes(int rank) const { return contributors.empty() || is_listed(rank); }
 
   endpoint make_endpoint(const raw_view& view) {
     if (view.where->count() == 0) {
@@ -143,9 +143,14 @@ struct operation : proposal {
   }
 
   [[gnu::cold, gnu::noinline]] void fail(failure::category kind, text_pieces message) {
-error = std::make_shared<const failure>(make_failure(kind, -1, message)); }
+    error = owned(new failure(make_failure(kind, -1, message)));
+  }
 
  private:
+  [[nodiscard, gnu::noinline]] bool is_listed(int rank) const {
+    return std::binary_search(contributors.begin(), contributors.end(), rank);
+  }
+
   [[gnu::cold]] const layout* keep(const layout& where) {
     layouts.reserve(2 * call.tensors.size());  // So that they never move.
     return &layouts.push_back(where);

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string_view>
 #include <utility>
 
@@ -12,6 +11,7 @@
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/support/hash_table.hpp>
 #include <hvcore/support/lean_vector.hpp>
+#include <hvcore/support/owned.hpp>
 
 namespace hvcore::detail {
 
@@ -33,7 +33,7 @@ class request_table {
     try {
       if (in_use_ - refusals_ >= max_pending_) {
         raise<usage_error>({max_pending_, " requests are outstanding, which is the limit, ",
-                           "config::max_pending (HVCORE_MAX_PENDING); wait for some first"});
+                            "config::max_pending (HVCORE_MAX_PENDING); wait for some first"});
       }
       check(request, place_);
     } catch (const usage_error& reason) {
@@ -62,7 +62,7 @@ class request_table {
   /// Refusals pile up if the others never make the calls that they stand in for.
   [[nodiscard]] bool is_swamped() const { return refusals_ > max_refusals; }
 
-  void finish(operation& op) {
+  [[gnu::noinline]] void finish(operation& op) {
     op.state = operation::stage::finished;
     --unfinished_;
     if (op.is_refusal()) {
@@ -70,26 +70,27 @@ class request_table {
         inbox_.push(*op.successor);
       }
       --refusals_;
+      op.error = {};
       release(op);
     }
   }
 
   /// Frees the name and the memory of a finished operation.
-  void release(operation& op) {
+  [[gnu::noinline]] void release(operation& op) {
     if (is_named(op.key) && op.successor == nullptr) {
       by_name_.erase(op.key);
     }
     op.state = operation::stage::vacant;
     op.blocks.clear();
-    op.error.reset();
+    op.was_cut_short = false;
     op.next = std::exchange(vacant_, &op);
     --in_use_;
   }
 
-  [[gnu::cold]] void fail_all(const std::shared_ptr<const failure>& cause) {
-    for (const std::unique_ptr<operation>& op : all_) {
+  [[gnu::cold]] void cut_all_short() {
+    for (const owned<operation>& op : all_) {
       if (op->state == operation::stage::pending) {
-        op->error = cause;
+        op->was_cut_short = true;
         finish(*op);
       }
     }
@@ -110,7 +111,7 @@ class request_table {
 
   [[gnu::cold]] void add_operation() {
     by_name_.reserve(all_.size() + 2);  // So that enqueue() cannot fail.
-    vacant_ = all_.push_back(std::make_unique<operation>()).get();
+    vacant_ = all_.push_back(owned(new operation)).get();
   }
 
   void describe(operation& op, const call& request) {
@@ -121,9 +122,9 @@ class request_table {
       op.call.details += request.details;
     }
     op.splits.clear();
-op.splits.append(request.splits.data(), request.splits.size());
+    op.splits.append(request.splits.data(), request.splits.size());
     op.codecs = request.codecs;
- op.run = request.run;
+    op.run = request.run;
     op.runner_for = request.runner_for;
     op.result = request.result;
     op.layouts.clear();
@@ -187,8 +188,8 @@ op.splits.append(request.splits.data(), request.splits.size());
   [[noreturn, gnu::cold]] void refuse_duplicate(const call& request) {
     last_refusal_ =
         concat({traits_of(request.header.kind).name, " of ", in_quotes(request.name),
-               ": the name is already in flight; wait for its request before using it again"});
-remark_ = std::string_view(last_refusal_);
+                ": the name is already in flight; wait for its request before using it again"});
+    remark_ = std::string_view(last_refusal_);
     raise<usage_error>({last_refusal_});
   }
 
@@ -196,7 +197,7 @@ remark_ = std::string_view(last_refusal_);
   std::size_t max_pending_;
   fusion_registry fusion_buffers_;
 
-  lean_vector<std::unique_ptr<operation>> all_;
+  lean_vector<owned<operation>> all_;
   operation* vacant_ = nullptr;     // A stack, linked through `next`.
   operation_queue inbox_;           // Submitted, and not yet taken by the driver.
   hash_table<operation*> by_name_;  // The latest call of each name in flight.

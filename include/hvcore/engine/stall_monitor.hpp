@@ -8,8 +8,9 @@
 #include <hvcore/engine/collectives/records.hpp>
 #include <hvcore/engine/timeline/recorder.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
-#include <hvcore/watchdog.hpp>
+#include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
+#include <hvcore/watchdog.hpp>
 
 namespace hvcore::detail {
 
@@ -66,10 +67,9 @@ class stall_monitor {
     if (count > most_listed) {
       labels.append({" and ", count - most_listed, " more"});
     }
-    const text report =
-        concat({headline(), " for ", labels, ": missing on ", rank_list(absent),
-               absent.size() == 1 ? ", which has" : ", which have", " no call in progress.",
-               remarks_text()});
+    const text report = concat({headline(), " for ", labels, ": missing on ", rank_list(absent),
+                                absent.size() == 1 ? ", which has" : ", which have",
+                                " no call in progress.", remarks_text()});
     conclude(alarm, concat({report, advice_for(alarm)}));
   }
 
@@ -117,8 +117,7 @@ class stall_monitor {
   };
 
   /// Calls `visit(operation&)`, oldest first, while it returns true. Nobody waits for a refusal.
-  template <class Visit>
-  void for_each_waiting(Visit visit) const {
+  [[gnu::noinline]] void for_each_waiting(function_ref<bool(operation&)> visit) const {
     for (proposal* call = calls_.oldest(); call != nullptr; call = call->newer) {
       auto& op = static_cast<operation&>(*call);
       if (!op.is_refusal() && !visit(op)) {
@@ -197,10 +196,10 @@ class stall_monitor {
       const auto key = listing.read_value<std::uint64_t>();
       const std::string_view caption = listing.read_text();
       bool is_new = true;
-for (const listed_call& known : listed) {
-is_new = is_new && known.key != key;
-}
-if (is_new) {
+      for (const listed_call& known : listed) {
+        is_new = is_new && known.key != key;
+      }
+      if (is_new) {
         listed.push_back({key, caption});
       }
     }
@@ -211,7 +210,7 @@ if (is_new) {
     constexpr char has_it = 'y';
     constexpr char lacks_it = 'n';
     lean_vector<char> own;
-own.assign(listed.size(), join_ != nullptr ? '-' : lacks_it);
+    own.assign(listed.size(), join_ != nullptr ? '-' : lacks_it);
     for_each_waiting([&](const operation& op) {
       for (std::size_t i = 0; i < listed.size(); ++i) {
         own[i] = listed[i].key == op.key ? has_it : own[i];
@@ -232,7 +231,7 @@ own.assign(listed.size(), join_ != nullptr ? '-' : lacks_it);
       };
       if (const lean_vector<int> missing = ranks_that(lacks_it); !missing.empty()) {
         out.append({"\n  ", listed[i].caption, ": submitted by ", rank_list(ranks_that(has_it)),
-               ", missing on ", rank_list(missing), "."});
+                    ", missing on ", rank_list(missing), "."});
       }
     }
     return out;

@@ -137,7 +137,7 @@ class transport_for final : public transport {
       return backend_.allocate(size);
     } else {
       check_fits_in_memory(static_cast<std::size_t>(place_.local_size), size);
-      const auto pages = std::make_shared<mapping>(size + 1, MAP_PRIVATE | MAP_ANONYMOUS);
+      const std::shared_ptr<mapping> pages(new mapping(size + 1, MAP_PRIVATE | MAP_ANONYMOUS));
       return {.memory = {pages, pages->data()}};
     }
   }

@@ -64,7 +64,7 @@ call reducing(collective kind, runner run, view_list inputs, const Options& opti
 inline call allreduce(view_list tensors, const allreduce_options& options) {
   call made = reducing(collective::allreduce, &run_allreduce, tensors, options);
   made.header.wire = options.compression;
- made.codecs = options.compression.kernels();
+  made.codecs = options.compression.kernels();
   made.in_place = true;
   return made;
 }

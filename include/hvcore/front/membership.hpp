@@ -1,13 +1,14 @@
 // Who belongs to a subgroup.
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
 #include <hvcore/engine/collectives/context.hpp>
+#include <hvcore/support/lean_vector.hpp>
+#include <hvcore/support/sort.hpp>
 
 namespace hvcore::detail {
 
@@ -15,21 +16,27 @@ namespace hvcore::detail {
 /// Collective.
 [[gnu::cold]] inline std::vector<int> ranks_of_color(transfer_context& context, int color,
                                                      int key) {
-  const std::array<int, 2> own{color, key};
-  std::vector<std::array<int, 2>> all(context.ranks);
-  context.allgather_evenly(bytes_of(own), reinterpret_cast<std::byte*>(all.data()));
+  struct choice {
+    int color;
+    int key;
+    int rank;
+  };
+  lean_vector<choice> all(context.ranks);
+  context.allgather_evenly(bytes_of(choice{color, key, context.rank}),
+                           reinterpret_cast<std::byte*>(all.data()));
+  sort_by(all.data(), all.size(),
+          [](const choice& each) { return static_cast<std::int64_t>(each.key) << 32 | each.rank; });
   std::vector<int> members;
-  for (std::size_t rank = 0; rank < all.size() && color >= 0; ++rank) {
-    if (all[rank][0] == color) {
-      members.push_back(static_cast<int>(rank));
+  for (const choice& each : all) {
+    if (color >= 0 && each.color == color) {
+      members.push_back(each.rank);
     }
   }
-  const auto order_of = [&](int rank) {
-    return std::pair(all[static_cast<std::size_t>(rank)][1], rank);
-  };
-  std::sort(members.begin(), members.end(),
-            [&](int a, int b) { return order_of(a) < order_of(b); });
   return members;
+}
+
+inline void sort_ranks(std::vector<int>& ranks) {
+  sort_by(ranks.data(), ranks.size(), [](int rank) { return rank; });
 }
 
 /// Why `sorted` is not a subgroup of `size` ranks, or nothing.
@@ -39,10 +46,14 @@ namespace hvcore::detail {
   }
   if (sorted.front() < 0 || sorted.back() >= size) {
     return concat({"rank ", sorted.front() < 0 ? sorted.front() : sorted.back(),
-                  " is listed but the ranks are 0 to ", size - 1});
+                   " is listed but the ranks are 0 to ", size - 1});
   }
-  const auto twice = std::adjacent_find(sorted.begin(), sorted.end());
-  return twice != sorted.end() ? concat({"rank ", *twice, " is listed twice"}) : "";
+  for (std::size_t i = 1; i < sorted.size(); ++i) {
+    if (sorted[i] == sorted[i - 1]) {
+      return concat({"rank ", sorted[i], " is listed twice"});
+    }
+  }
+  return {};
 }
 
 /// The properties of a subgroup call. The text of a long list is cut, so its digest is there too.

@@ -3,7 +3,6 @@
 
 #include <concepts>
 #include <cstddef>
-#include <memory>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -12,6 +11,8 @@
 
 #include <hvcore/request.hpp>
 #include <hvcore/results.hpp>
+#include <hvcore/support/function_ref.hpp>
+#include <hvcore/support/owned.hpp>
 #include <hvcore/tensor.hpp>
 
 namespace hvcore {
@@ -154,7 +155,7 @@ class group_allocator_source final : public result_source<void> {
 template <class Result>
 class bytes_source final : public counting_source<result_source<Result>> {
  public:
-  explicit bytes_source(std::string own) : own_(std::make_unique<sent>()) {
+  explicit bytes_source(std::string own) : own_(new sent) {
     own_->text = std::move(own);
     own_->view = tensor_view(own_->text);
   }
@@ -189,7 +190,7 @@ class bytes_source final : public counting_source<result_source<Result>> {
     tensor_view<char> view;
   };
 
-  std::unique_ptr<sent> own_;
+  owned<sent> own_;
   std::string joined_;
   tensor_view<char> view_;
 };
@@ -199,17 +200,18 @@ class join_source final : public result_source<int> {
   int take() override { return last_joined; }
 };
 
-/// A set-up call, which runs `Action` on the driver.
-template <class Action>
+using set_up_action = function_ref<void(transfer_context&)>;
+
+/// A set-up call, which runs its action on the driver.
 class action_source final : public result_source<void> {
  public:
-  explicit action_source(Action action) : action_(std::move(action)) {}
+  explicit action_source(set_up_action action) : action_(action) {}
 
   [[gnu::cold]] void perform(transfer_context& context) override { action_(context); }
   void take() override {}
 
  private:
-  Action action_;
+  set_up_action action_;
 };
 
 }  // namespace detail

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
@@ -27,7 +26,9 @@ class sparse_source final : public owning_group_source<sparse_rows<Index, T>> {
     const any_tensor& all_rows = this->tensors_[1];
     const std::span indices(static_cast<const Index*>(all_indices.data()), all_indices.size());
     std::vector<std::size_t> order(indices.size());
-    std::iota(order.begin(), order.end(), std::size_t{0});
+    for (std::size_t position = 0; position < order.size(); ++position) {
+      order[position] = position;
+    }
     std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
       return std::pair(indices[a], a) < std::pair(indices[b], b);
     });
@@ -82,12 +83,13 @@ class sparse_call {
  private:
   static text object_to(const shape& indices, const shape& rows, reduce_op op) {
     if (op != reduce_op::sum && op != reduce_op::average) {
-      return concat({"op is ", to_string(op), "; rows that a rank leaves out count as zeros, so it ",
-                    "must be sum or average"});
+      return concat({"op is ", to_string(op),
+                     "; rows that a rank leaves out count as zeros, so it ",
+                     "must be sum or average"});
     }
     if (indices.size() != 1 || rows.empty() || rows[0] != indices[0]) {
       return concat({"there must be one index for each row, but the shapes are ",
-                    shape_text(indices), " and ", shape_text(rows)});
+                     shape_text(indices), " and ", shape_text(rows)});
     }
     return {};
   }

@@ -19,7 +19,8 @@ template <class T>
 inline constexpr kernel_set kernel_set_of{&reduce_elements<T>};
 
 template <floating_element T>
-inline constexpr kernel_set kernel_set_of<T>{&reduce_elements<T>, &dot_elements<T>, &adasum_elements<T>};
+inline constexpr kernel_set kernel_set_of<T>{&reduce_elements<T>, &dot_elements<T>,
+                                             &adasum_elements<T>};
 
 /// Null for a type that cannot be reduced.
 template <class T>

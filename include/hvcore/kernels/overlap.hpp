@@ -14,7 +14,7 @@ namespace hvcore::detail {
 class offset_set {
  public:
   /// Adds the byte offsets of a layout. Returns that of its lowest element, which is zero or less.
-  std::ptrdiff_t add(const layout& where, std::size_t element_size) {
+  [[gnu::cold]] std::ptrdiff_t add(const layout& where, std::size_t element_size) {
     std::ptrdiff_t lowest = 0;
     for (std::size_t d = 0; d < where.extents().size(); ++d) {
       const std::ptrdiff_t step = where.stride(d) * static_cast<std::ptrdiff_t>(element_size);
@@ -26,7 +26,7 @@ class offset_set {
   }
 
   /// Keeps the terms in descending order of step, and equal steps as one term.
-  void add(std::ptrdiff_t step, std::ptrdiff_t bound) {
+  [[gnu::cold]] void add(std::ptrdiff_t step, std::ptrdiff_t bound) {
     if (step == 0 || bound == 0) {
       return;
     }
@@ -48,7 +48,7 @@ class offset_set {
 
   /// Exact for any layout that slicing and transposing can make. The general problem is hard, so
   /// after much searching the answer is yes.
-  [[nodiscard]] bool may_contain(std::ptrdiff_t offset) const {
+  [[nodiscard, gnu::cold]] bool may_contain(std::ptrdiff_t offset) const {
     int budget = 1 << 20;
     return offset >= 0 && offset <= largest_ && search(0, offset, largest_, budget);
   }
@@ -60,7 +60,8 @@ class offset_set {
   };
 
   // NOLINTNEXTLINE(misc-no-recursion): one level for each term.
-  bool search(std::size_t at, std::ptrdiff_t offset, std::ptrdiff_t reach, int& budget) const {
+  [[gnu::cold]] bool search(std::size_t at, std::ptrdiff_t offset, std::ptrdiff_t reach,
+                            int& budget) const {
     if (at == size_ || --budget <= 0) {
       return offset == 0 || budget <= 0;
     }
@@ -105,7 +106,7 @@ inline bool overlap(const std::byte* a, const layout& a_layout, const std::byte*
 
 /// Whether a view may reach one element by two indices: no, if each stride steps over all that
 /// the smaller ones span.
-inline bool may_repeat_elements(const layout& where) {
+[[gnu::cold]] inline bool may_repeat_elements(const layout& where) {
   if (where.is_contiguous()) {
     return false;
   }

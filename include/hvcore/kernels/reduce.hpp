@@ -197,7 +197,6 @@ void reduce_scaled_integers(const reduce_job& job) {
   }
 }
 
-
 template <class T>
 void reduce_with(instruction_set set, reduce_job job) {
   if constexpr (std::same_as<T, bool>) {

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 
 #include <hvcore/support/hash_table.hpp>
 #include <hvcore/support/lean_vector.hpp>
@@ -17,6 +16,7 @@ namespace hvcore::detail {
 class descriptor_cache {
  public:
   using slot = std::uint32_t;
+  static constexpr slot absent = ~slot{0};
 
   explicit descriptor_cache(std::size_t capacity) : capacity_(capacity) {}
 
@@ -24,9 +24,10 @@ class descriptor_cache {
   [[nodiscard]] std::uint64_t key_at(slot where) const { return entries_[where].key; }
   [[nodiscard]] std::uint64_t digest_at(slot where) const { return entries_[where].digest; }
 
-  [[nodiscard]] std::optional<slot> find(std::uint64_t key) {
+  /// `absent` if there is no such entry.
+  [[nodiscard]] slot find(std::uint64_t key) {
     const slot* where = slots_.find(key);
-    return where != nullptr ? std::optional(*where) : std::nullopt;
+    return where != nullptr ? *where : absent;
   }
 
   void mark_used(slot where) { entries_[where].used = true; }

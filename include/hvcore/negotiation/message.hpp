@@ -7,10 +7,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
-
 
 #include <hvcore/support/bytes.hpp>
+#include <hvcore/support/sort.hpp>
 
 namespace hvcore::detail {
 
@@ -144,11 +143,11 @@ class message_writer {
     put_bytes(a.announcement_bytes());
     put_bytes(b.announcement_bytes());
     auto* const last = reinterpret_cast<announcement*>(end_);
-    // Not std::sort, which every includer would have to instantiate.
-std::qsort(first, static_cast<std::size_t>(last - first), sizeof(announcement), &compare_keys);
+    sort_by(first, static_cast<std::size_t>(last - first),
+            [](announcement each) { return each.key; });
     announcement* kept = first;
     for (const announcement* at = first; at != last; ++at) {
-const announcement next = *at;
+      const announcement next = *at;
       if (kept != first && kept[-1].key == next.key) {
         kept[-1].digest = kept[-1].digest == next.digest ? next.digest : announcement::disputed;
         kept[-1].ranks += next.ranks;
@@ -166,19 +165,13 @@ const announcement next = *at;
   }
 
  private:
-static int compare_keys(const void* a, const void* b) {
-const std::uint64_t x = static_cast<const announcement*>(a)->key;
-const std::uint64_t y = static_cast<const announcement*>(b)->key;
-return x < y ? -1 : static_cast<int>(x > y);
-}
-
-std::byte* start_;
+  std::byte* start_;
   std::byte* end_;
 };
 
 /// Writes one message that means the same as the two, and returns its size: at most their sum.
 inline std::size_t write_merged(const_bytes first, const_bytes second, std::byte* out) {
-const message_view a(first);
+  const message_view a(first);
   const message_view b(second);
   word_window common;
   common.intersect(a);

@@ -67,7 +67,7 @@ namespace hvcore::detail {
 
 /// "A on rank 0, B on ranks 1-2", where `values[i]` belongs to `ranks[i]`. Uses up `values`.
 [[gnu::cold]] inline text who_holds_what(std::span<const int> ranks,
-                                                const lean_vector<std::string_view>& values) {
+                                         const lean_vector<std::string_view>& values) {
   constexpr int most_shown = 4;
   text out;
   int shown = 0;
@@ -78,7 +78,7 @@ namespace hvcore::detail {
     }
     if (++shown > most_shown) {
       out += ", and others";
-break;
+      break;
     }
     lean_vector<int> holders;
     for (std::size_t i = first; i < values.size(); ++i) {
@@ -93,13 +93,12 @@ break;
 }
 
 /// The message of a mismatch_error, from the testimony of each of `ranks`.
-[[gnu::cold]] inline text explain_mismatch(std::string_view label,
-                                                  std::span<const int> ranks,
-                                                  const lean_vector<std::string_view>& testimonies) {
+[[gnu::cold]] inline text explain_mismatch(std::string_view label, std::span<const int> ranks,
+                                           const lean_vector<std::string_view>& testimonies) {
   lean_vector<record_reader> readers;
-for (const std::string_view testimony : testimonies) {
-readers.push_back(record_reader(testimony));
-}
+  for (const std::string_view testimony : testimonies) {
+    readers.push_back(record_reader(testimony));
+  }
   lean_vector<std::string_view> values(readers.size());
   const auto read_next_and_compare = [&] {
     bool equal = true;
@@ -123,7 +122,7 @@ readers.push_back(record_reader(testimony));
     const std::string_view property = values.front();
     if (!read_next_and_compare()) {
       return concat({"ranks disagree about ", label, ": ", property, " is ",
-                    who_holds_what(ranks, values), calls});
+                     who_holds_what(ranks, values), calls});
     }
   }
   return concat({"ranks disagree about ", label, calls});

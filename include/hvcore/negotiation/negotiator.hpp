@@ -63,7 +63,7 @@ class negotiator {
       sizeof(message_header) + max_cache_capacity / 8 + max_announcements * sizeof(announcement) +
       sizeof(std::int32_t) + sizeof(attachment_header) + max_attachment;
 
-  negotiator(int rank, int size, std::size_t cache_capacity)
+  [[gnu::cold]] negotiator(int rank, int size, std::size_t cache_capacity)
       : rank_(rank),
         size_(size),
         cache_(cache_capacity),
@@ -173,9 +173,9 @@ class negotiator {
     }
     while (!unsent_.empty() && announced_.size() < max_announcements) {
       proposal& call = *unsent_.pop();
-      const auto where = is_named(call.key) ? cache_.find(call.key) : std::nullopt;
-      if (where && cache_.digest_at(*where) == call.digest) {
-        set_bit(*where, call);
+      const auto where = cache_.find(call.key);
+      if (where != descriptor_cache::absent && cache_.digest_at(where) == call.digest) {
+        set_bit(where, call);
       } else {
         tallies_[call.key].local = &call;
         announced_.push_back(&call);
@@ -229,7 +229,7 @@ class negotiator {
     outcome_.news_rank = -1;
     outcome_.last_joined = -1;
     if (std::exchange(outcome_.attachment_count, 0) != 0) {
-      std::fill(outcome_.attachments.begin(), outcome_.attachments.end(), const_bytes());
+      outcome_.attachments.assign(outcome_.attachments.size(), {});
     }
   }
 
@@ -284,9 +284,9 @@ class negotiator {
     if (entry.ranks == 0) {
       entry.digest = news.digest;
       // Some rank's call differs from the cached one, so all must announce theirs.
-      if (const auto where = is_named(news.key) ? cache_.find(news.key) : std::nullopt) {
-        cache_.erase(*where);
-        withdraw_bit(*where);
+      if (const auto where = cache_.find(news.key); where != descriptor_cache::absent) {
+        cache_.erase(where);
+        withdraw_bit(where);
       }
     } else if (entry.digest != news.digest) {
       entry.digest = announcement::disputed;
@@ -336,8 +336,8 @@ class negotiator {
     }
     tallies_.clear();
     unsent_.clear();
-    std::fill(bits_.begin(), bits_.end(), 0);
-    std::fill(by_slot_.begin(), by_slot_.end(), nullptr);
+    bits_.assign(bits_.size(), 0);
+    by_slot_.assign(by_slot_.size(), nullptr);
     for (proposal* call = oldest_; call != nullptr; call = call->newer) {
       if (joining_ == join_stage::joined) {
         tallies_[call->key].local = call;
@@ -373,7 +373,7 @@ class negotiator {
   join_stage joining_ = join_stage::none;
 
   // Kept between rounds for their capacity.
-  aligned_memory message_ = allocate_aligned(max_message);
+  aligned_memory message_{max_message};
   lean_vector<proposal*> announced_;
   lean_vector<std::uint64_t> completed_;
   round_outcome outcome_;

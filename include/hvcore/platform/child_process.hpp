@@ -6,7 +6,6 @@
 
 #include <csignal>
 #include <cstdio>
-#include <optional>
 #include <utility>
 
 #include <hvcore/platform/file.hpp>
@@ -32,22 +31,23 @@ class child_process {
   }
 
   child_process(child_process&& other) noexcept
-      : pid_(std::exchange(other.pid_, -1)), status_(other.status_) {}
+      : pid_(std::exchange(other.pid_, -1)), ended_(other.ended_), status_(other.status_) {}
 
   child_process& operator=(child_process&&) = delete;
 
   ~child_process() {
-    if (pid_ > 0 && !poll()) {
+    if (pid_ > 0 && !has_ended()) {
       ::kill(pid_, SIGKILL);
-      wait();
+      reap(0);
     }
   }
 
   [[nodiscard]] pid_t pid() const { return pid_; }
 
+  bool has_ended() { return reap(WNOHANG); }
+
   /// waitpid's status, once the child has ended.
-  std::optional<int> poll() { return reap(WNOHANG); }
-  int wait() { return reap(0).value_or(0); }
+  [[nodiscard]] int status() const { return status_; }
 
  private:
   template <class Body>
@@ -58,17 +58,15 @@ class child_process {
     ::_exit(code);
   }
 
-  std::optional<int> reap(int flags) {
-    int status = 0;
+  bool reap(int flags) {
     // Failure means that the application ignores SIGCHLD or reaped the child: it has ended.
-    if (!status_ && retry_interrupted([&] { return ::waitpid(pid_, &status, flags); }) != 0) {
-      status_ = status;
-    }
-    return status_;
+    ended_ = ended_ || retry_interrupted([&] { return ::waitpid(pid_, &status_, flags); }) != 0;
+    return ended_;
   }
 
   pid_t pid_ = -1;
-  std::optional<int> status_;
+  bool ended_ = false;
+  int status_ = 0;
 };
 
 }  // namespace hvcore::detail

@@ -10,28 +10,25 @@
 #include <chrono>
 #include <cstddef>
 #include <cstring>
-#include <optional>
-#include <span>
 #include <string_view>
 #include <utility>
 
 #include <hvcore/platform/file.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
-/// The process and user at the other end of a Unix socket.
-inline std::optional<ucred> peer_credentials(int socket) {
-  ucred peer{};
+/// The process and user at the other end of a Unix socket; -1 for both if it is not one.
+inline ucred peer_credentials(int socket) {
+  ucred peer{.pid = -1, .uid = static_cast<uid_t>(-1), .gid = 0};
   socklen_t size = sizeof(peer);
-  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
-    return std::nullopt;
-  }
+  ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
   return peer;
 }
 
-/// Sleeps until one of `sockets` has something to read or has been closed, for at most `limit`.
-inline void wait_readable(std::span<pollfd> sockets, std::chrono::milliseconds limit) {
-  ::poll(sockets.data(), sockets.size(), static_cast<int>(limit.count()));
+/// Sleeps until one of `sockets` has something to read or has been closed, for about `limit`.
+inline void wait_readable(const lean_vector<pollfd>& sockets, std::chrono::duration<double> limit) {
+  ::poll(sockets.data(), sockets.size(), static_cast<int>(limit.count() * 1000) + 1);
 }
 
 /// A non-blocking Unix socket for short packets, in the abstract namespace: its name is no file
@@ -89,10 +86,7 @@ class local_socket {
 
   [[nodiscard]] pollfd readable() const { return {fd_.get(), POLLIN, 0}; }
 
-  [[nodiscard]] bool is_same_user() const {
-    const std::optional<ucred> peer = peer_credentials(fd_.get());
-    return peer && peer->uid == ::geteuid();
-  }
+  [[nodiscard]] bool is_same_user() const { return peer_credentials(fd_.get()).uid == ::geteuid(); }
 
   /// Sends 1 to max_packet bytes, and `file` if it is open. A closed peer shows in receive().
   [[gnu::cold]] void send(std::string_view body, const file_descriptor& file = {}) const {
@@ -114,10 +108,9 @@ class local_socket {
     }
   }
 
-  /// Nothing if no packet has come yet.
-  [[nodiscard, gnu::cold]] std::optional<packet> receive() const {
-    packet received;
-received.body.resize(max_packet);
+  /// Returns false if no packet has come yet.
+  [[gnu::cold]] bool receive(packet& received) const {
+    received.body.resize(max_packet);
     envelope in(received.body.data(), max_packet);
     ssize_t size = ::recvmsg(fd_.get(), &in.header, MSG_CMSG_CLOEXEC);
     if (size < 0 && errno == ECONNRESET) {
@@ -128,7 +121,7 @@ received.body.resize(max_packet);
       if (errno != EAGAIN) {
         raise_errno("receive on a socket");
       }
-      return std::nullopt;
+      return false;
     }
     received.body.resize(static_cast<std::size_t>(size));
     const cmsghdr* rights = CMSG_FIRSTHDR(&in.header);
@@ -137,7 +130,7 @@ received.body.resize(max_packet);
       std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
       received.file = file_descriptor(fd);
     }
-    return received;
+    return true;
   }
 
  private:

@@ -29,7 +29,7 @@ inline std::size_t page_size() {
   const std::size_t total = (machine.totalram + machine.totalswap) * machine.mem_unit;
   if (bytes_each > total / ranks) {
     raise<resource_error>({bytes_each, " bytes are needed for each of ", ranks,
-                          " ranks, but the machine has ", total, " bytes of memory"});
+                           " ranks, but the machine has ", total, " bytes of memory"});
   }
 }
 
@@ -66,14 +66,14 @@ class mapping {
   if (::getrlimit(RLIMIT_FSIZE, &file_size) == 0 && size > file_size.rlim_cur) {
     // Growing past the limit would raise SIGXFSZ.
     raise<resource_error>({size, " bytes of shared memory are needed, but the file size limit ",
-                          "(ulimit -f) is ", file_size.rlim_cur, " bytes"});
+                           "(ulimit -f) is ", file_size.rlim_cur, " bytes"});
   }
   file_descriptor file(::memfd_create("hvcore", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0 ||
       ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     const int code = errno;
-    raise<resource_error>({"cannot create ", size,
-                          " bytes of shared memory: ", system_message(code)});
+    raise<resource_error>(
+        {"cannot create ", size, " bytes of shared memory: ", system_message(code)});
   }
   return file;
 }
@@ -91,8 +91,8 @@ class mapping {
     if (code == 0) {
       done += length;
     } else if (code != EINTR) {
-      raise<resource_error>({"cannot reserve ", size,
-                            " bytes of shared memory: ", system_message(code)});
+      raise<resource_error>(
+          {"cannot reserve ", size, " bytes of shared memory: ", system_message(code)});
     }
   }
 }

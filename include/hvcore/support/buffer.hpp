@@ -1,35 +1,44 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <new>
+#include <utility>
 
 namespace hvcore::detail {
 
 inline constexpr std::size_t cache_line = 64;
 
-struct aligned_delete {
-  void operator()(std::byte* memory) const {
-    ::operator delete(memory, std::align_val_t{cache_line});
-  }
-};
-
-using aligned_memory = std::unique_ptr<std::byte, aligned_delete>;
-
 /// Uninitialised memory that starts on a cache line.
-inline aligned_memory allocate_aligned(std::size_t size) {
-  void* memory = ::operator new(size, std::align_val_t{cache_line});
-  return aligned_memory(static_cast<std::byte*>(memory));
-}
+class aligned_memory {
+ public:
+  aligned_memory() = default;
+
+  explicit aligned_memory(std::size_t size)
+      : data_(static_cast<std::byte*>(::operator new(size, std::align_val_t{cache_line}))) {}
+
+  aligned_memory(aligned_memory&& other) noexcept : data_(std::exchange(other.data_, nullptr)) {}
+
+  aligned_memory& operator=(aligned_memory other) noexcept {
+    std::swap(data_, other.data_);
+    return *this;
+  }
+
+  ~aligned_memory() { ::operator delete(data_, std::align_val_t{cache_line}); }
+
+  [[nodiscard]] std::byte* get() const { return data_; }
+
+ private:
+  std::byte* data_ = nullptr;
+};
 
 /// Working memory that grows on demand and is then kept, so that a steady state allocates nothing.
 class scratch_buffer {
  public:
   /// At least `size` bytes. Growing discards the contents.
-  std::byte* reserve(std::size_t size) {
-    if (size > capacity_ || !memory_) {
+  [[gnu::noinline]] std::byte* reserve(std::size_t size) {
+    if (size > capacity_ || memory_.get() == nullptr) {
       release_beyond(0);
-      memory_ = allocate_aligned(size);
+      memory_ = aligned_memory(size);
       capacity_ = size;
     }
     return memory_.get();
@@ -38,7 +47,7 @@ class scratch_buffer {
   /// Frees the memory if there is more of it than `size`.
   void release_beyond(std::size_t size) {
     if (capacity_ > size) {
-      memory_.reset();
+      memory_ = {};
       capacity_ = 0;
     }
   }

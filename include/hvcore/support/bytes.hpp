@@ -42,6 +42,11 @@ const_bytes bytes_of(const T& value) {
   return {reinterpret_cast<const std::byte*>(&value), sizeof(T)};
 }
 
+template <class T>
+const_bytes bytes_of(const T* values, std::size_t count) {
+  return {reinterpret_cast<const std::byte*>(values), count * sizeof(T)};
+}
+
 /// The part of `all` from `first` on, at most `most` long; empty past the end.
 template <class T>
 std::span<T> window(std::span<T> all, std::size_t first, std::size_t most) {

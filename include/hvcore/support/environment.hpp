@@ -2,7 +2,6 @@
 #pragma once
 
 #include <charconv>
-#include <cmath>
 #include <cstddef>
 #include <cstdlib>
 #include <initializer_list>
@@ -102,7 +101,7 @@ class variable {
                                           std::string_view expected) const {
     text spelling = concat({" ", word, " "});
     for (std::size_t i = 0; i < spelling.size(); ++i) {
-char& c = spelling.data()[i];
+      char& c = spelling.data()[i];
       c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
     }
     for (const meaning& choice : choices) {
@@ -118,7 +117,7 @@ char& c = spelling.data()[i];
                                            std::string_view expected) const {
     double number = 0;
     const auto [end, problem] = std::from_chars(text_.data(), text_.data() + text_.size(), number);
-    if (problem != std::errc{} || !std::isfinite(number) || number < 0) {
+    if (problem != std::errc{} || !__builtin_isfinite(number) || number < 0) {
       reject(expected);
     }
     const std::string_view unit = trim(text_.substr(static_cast<std::size_t>(end - text_.data())));
@@ -126,7 +125,7 @@ char& c = spelling.data()[i];
   }
 
   [[nodiscard]] std::size_t whole(double number) const {
-    if (number != std::floor(number) || number > 0x1p53) {
+    if (number > 0x1p53 || number != static_cast<double>(static_cast<std::size_t>(number))) {
       reject("a whole number, at most 2^53");
     }
     return static_cast<std::size_t>(number);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <utility>
+
 #include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {

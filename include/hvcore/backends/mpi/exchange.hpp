@@ -131,7 +131,7 @@ class exchange {
   static constexpr int misses_of_a_wait = 8;
 
   post& post_;
-  
+
   std::vector<step> steps_;
   std::vector<int> partners_;
 

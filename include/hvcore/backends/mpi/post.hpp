@@ -141,7 +141,7 @@ class post {
     }
     if (notice != nullptr && !heard_) {
       notify_all(failure_record(*notice, longest_notice));
-}
+    }
     // Goodbyes have no bytes, so they can finish on their own after this object is gone.
     for (const int partner : partners) {
       MPI_Request request = MPI_REQUEST_NULL;

@@ -86,8 +86,9 @@ inline bool is_main_thread() {
     return level == MPI_THREAD_MULTIPLE ? threading::background : threading::callers;
   }
   if (!is_main_thread()) {
-    raise<usage_error>({"MPI's thread level lets only the thread that initialised MPI use it; make ",
-                       "the communicator there, or pass MPI_THREAD_MULTIPLE to MPI_Init_thread"});
+    raise<usage_error>(
+        {"MPI's thread level lets only the thread that initialised MPI use it; make ",
+         "the communicator there, or pass MPI_THREAD_MULTIPLE to MPI_Init_thread"});
   }
   return threading::creator;
 }

@@ -25,14 +25,15 @@ namespace detail {
 
 [[gnu::cold]] inline void check(const shm_group& group) {
   if (group.size < 1 || group.size > max_shm_ranks) {
-    raise<usage_error>({"a group on shared memory has 1 to ", max_shm_ranks, " ranks, not ",
-                       group.size});
+    raise<usage_error>(
+        {"a group on shared memory has 1 to ", max_shm_ranks, " ranks, not ", group.size});
   }
   if (group.rank < 0 || group.rank >= group.size) {
     raise<usage_error>({"rank ", group.rank, " is not in a group of ", group.size});
   }
   if (group.size > 1 && group.job.empty()) {
-    raise<usage_error>({"a group of ", group.size, " ranks needs a job name, to find each other by"});
+    raise<usage_error>(
+        {"a group of ", group.size, " ranks needs a job name, to find each other by"});
   }
 }
 
@@ -47,9 +48,9 @@ struct launcher {
 /// Hydra exports no job id, but the ranks of a host share the proxy at the far end of PMI_FD.
 [[gnu::cold]] inline std::string hydra_proxy() {
   const variable socket("PMI_FD");
-  const auto peer =
-      socket.is_set() ? peer_credentials(static_cast<int>(socket.as_count(0))) : std::nullopt;
-  return peer ? concat({"proxy ", peer->pid}).str() : "";
+  const pid_t proxy =
+      socket.is_set() ? peer_credentials(static_cast<int>(socket.as_count(0))).pid : -1;
+  return proxy > 0 ? concat({"proxy ", proxy}).str() : "";
 }
 
 [[gnu::cold]] inline std::string job_of(const launcher& kind) {
@@ -72,20 +73,20 @@ struct launcher {
   }
   if (!rank.is_set() || !size.is_set()) {
     raise<usage_error>({rank.is_set() ? kind.rank : kind.size, " is set but ",
-                       rank.is_set() ? kind.size : kind.rank, " is not; set both or neither"});
+                        rank.is_set() ? kind.size : kind.rank, " is not; set both or neither"});
   }
   const std::size_t ranks = size.as_count(0);
   if (kind.local_size != nullptr && variable(kind.local_size).as_count(ranks) != ranks) {
     raise<usage_error>({"the job has ", ranks, " ranks but ", kind.local_size, " is ",
-                       variable(kind.local_size).value(),
-                       ": shared memory serves one host, so use mpi_backend"});
+                        variable(kind.local_size).value(),
+                        ": shared memory serves one host, so use mpi_backend"});
   }
   if (ranks < 1 || ranks > max_shm_ranks) {
     raise<usage_error>({kind.size, " is ", ranks, "; expected 1 to ", max_shm_ranks});
   }
   if (rank.as_count(0) >= ranks) {
     raise<usage_error>({kind.rank, " is ", rank.value(), " but ", kind.size, " is ", ranks,
-                       "; ranks count from 0"});
+                        "; ranks count from 0"});
   }
   group = {static_cast<int>(rank.as_count(0)), static_cast<int>(ranks), job_of(kind)};
   if (group.job.empty() && std::string_view(kind.rank) == "PMI_RANK") {
@@ -93,7 +94,7 @@ struct launcher {
   }
   if (group.job.empty() && ranks > 1) {
     raise<usage_error>({kind.size, " is ", ranks, " but HVCORE_JOB is not set; give it the same ",
-                       "value on every rank of this job, and a different one for other jobs"});
+                        "value on every rank of this job, and a different one for other jobs"});
   }
   return true;
 }
@@ -104,8 +105,8 @@ struct launcher {
     return false;
   }
   if (variable("SLURM_STEP_NUM_NODES").as_count(1) != 1) {
-    raise<usage_error>({"SLURM_STEP_NUM_NODES is not 1: shared memory serves one host, so use ",
-                       "mpi_backend"});
+    raise<usage_error>(
+        {"SLURM_STEP_NUM_NODES is not 1: shared memory serves one host, so use ", "mpi_backend"});
   }
   const char* size = variable("SLURM_STEP_NUM_TASKS").or_else("SLURM_NTASKS").name();
   return read_launch({"SLURM_PROCID", size, nullptr, {"SLURM_JOB_ID", "SLURM_STEP_ID"}}, group);
@@ -138,7 +139,7 @@ struct launcher {
     for (const char* name : {"HVCORE_JOB", "PMI_ID", "PMIX_RANK", "LOCAL_RANK"}) {
       if (variable(name).is_set()) {
         raise<usage_error>({name, " is set, but nothing gives this process a rank and a size; ",
-                           "set HVCORE_RANK and HVCORE_SIZE"});
+                            "set HVCORE_RANK and HVCORE_SIZE"});
       }
     }
   }

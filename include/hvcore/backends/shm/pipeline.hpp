@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include <hvcore/backends/shm/team.hpp>
 #include <hvcore/support/buffer.hpp>
+#include <hvcore/support/function_ref.hpp>
 
 namespace hvcore::detail::shm {
 
@@ -43,17 +43,15 @@ class pipeline {
   /// load.
   template <class Visit>
   void for_each_peer(Visit visit) const {
-    for (int peer = rank() + 1; peer < size(); ++peer) {
-      visit(peer);
-    }
-    for (int peer = 0; peer < rank(); ++peer) {
-      visit(peer);
+    for (int next = rank() + 1; next < rank() + size(); ++next) {
+      visit(next < size() ? next : next - size());
     }
   }
 
-  /// Each step is called with the number of the chunk.
-  template <class Fill, class Consume, class Collect>
-  void run(std::size_t chunks, Fill fill, Consume consume, Collect collect) {
+  /// Takes the number of a chunk.
+  using step = function_ref<void(std::size_t)>;
+
+  [[gnu::noinline]] void run(std::size_t chunks, step fill, step consume, step collect) {
     static_assert(team::slot_count == 3, "one slot for each step");
     rank_state& own = team_.state(rank());
     for (std::size_t turn = 0; turn < chunks + 2; ++turn) {
@@ -74,8 +72,7 @@ class pipeline {
     chunks_done_ += static_cast<std::uint32_t>(chunks);
   }
 
-  template <class Fill, class Consume>
-  void run(std::size_t chunks, Fill fill, Consume consume) {
+  void run(std::size_t chunks, step fill, step consume) {
     run(chunks, fill, consume, [](std::size_t) {});
   }
 

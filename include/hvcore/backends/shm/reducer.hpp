@@ -7,6 +7,7 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/backends/shm/movement.hpp>
 #include <hvcore/backends/shm/pipeline.hpp>
+#include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail::shm {
@@ -26,7 +27,8 @@ class reducer {
     ends_.clear();
     std::size_t total = 0;
     for (const segment& each : segments) {
-      ends_.push_back(total += each.count);
+      total += each.count;
+      ends_.push_back(total);
     }
     share_ = round_up(divide_up(total, inputs_.size()), cache_line / how.element.size);
     if (segments.front().peer_offsets != nullptr) {
@@ -64,9 +66,9 @@ class reducer {
   };
 
   /// Visits `count` elements from `first` on, in the share of `rank`, as far as there are any.
-  template <class Visit>
-  void for_each_run(int rank, std::size_t first, std::size_t count, std::size_t element_size,
-                    Visit visit) const {
+  [[gnu::noinline]] void for_each_run(int rank, std::size_t first, std::size_t count,
+                                      std::size_t element_size,
+                                      function_ref<void(const run&)> visit) const {
     const std::size_t start = static_cast<std::size_t>(rank) * share_ + first;
     const std::size_t end = std::min(start + std::min(count, share_ - first), ends_.back());
     auto index = static_cast<std::size_t>(std::upper_bound(ends_.begin(), ends_.end(), start) -

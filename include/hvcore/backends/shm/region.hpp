@@ -10,6 +10,7 @@
 
 #include <hvcore/backends/shm/rendezvous.hpp>
 #include <hvcore/platform/memory.hpp>
+#include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail::shm {
@@ -18,6 +19,10 @@ namespace hvcore::detail::shm {
 /// which is what lets ThreadSanitizer check the protocol.
 class mapping_pool {
  public:
+  static std::shared_ptr<mapping_pool> create() {
+    return std::shared_ptr<mapping_pool>(new mapping_pool);
+  }
+
   [[gnu::cold]] std::shared_ptr<mapping> map(const file_descriptor& file, std::size_t size) {
     struct stat status{};
     if (::fstat(file.get(), &status) != 0) {
@@ -25,7 +30,7 @@ class mapping_pool {
     }
     if (static_cast<std::size_t>(status.st_size) != size) {
       raise<mismatch_error>({"shared memory has ", status.st_size, " bytes where ", size,
-                            " were expected; build all ranks with the same hvcore"});
+                             " were expected; build all ranks with the same hvcore"});
     }
     const std::lock_guard lock(mutex_);
     entry* vacant = nullptr;
@@ -36,7 +41,7 @@ class mapping_pool {
       }
       vacant = live ? vacant : &each;
     }
-    auto made = std::make_shared<mapping>(size, MAP_SHARED, file.get());
+    std::shared_ptr<mapping> made(new mapping(size, MAP_SHARED, file.get()));
     (vacant != nullptr ? *vacant : entries_.push_back({})) = {status.st_ino, made};
     return made;
   }
@@ -64,8 +69,8 @@ struct region {
 /// Makes a region with at least `bytes` for each rank, who backs its own part with pages.
 /// `prepare(file, own part)` has run on every rank before any returns.
 [[gnu::cold]] inline region make_region(
-    rendezvous meeting, std::size_t bytes, mapping_pool& pool,
-    const std::function<void(const file_descriptor&, std::byte*)>& prepare = {}) {
+    rendezvous& meeting, std::size_t bytes, mapping_pool& pool,
+    function_ref<void(const file_descriptor&, std::byte*)> prepare) {
   const auto ranks = static_cast<std::size_t>(meeting.size());
   check_fits_in_memory(ranks, bytes);
   region made;
@@ -74,9 +79,7 @@ struct region {
   const auto adopt = [&](const file_descriptor& file) {
     made.memory = pool.map(file, ranks * made.part_size);
     reserve_pages(file, static_cast<std::size_t>(meeting.rank()) * made.part_size, made.part_size);
-    if (prepare) {
-      prepare(file, made.part(meeting.rank()));
-    }
+    prepare(file, made.part(meeting.rank()));
   };
   made.file = meeting.share(create, adopt);
   return made;

@@ -8,30 +8,29 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
-#include <functional>
-#include <optional>
 #include <utility>
 #include <vector>
 
 #include <hvcore/platform/local_socket.hpp>
 #include <hvcore/support/bytes.hpp>
+#include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/hash.hpp>
+#include <hvcore/support/lean_vector.hpp>
 #include <hvcore/version.hpp>
 #include <hvcore/watchdog.hpp>
-#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail::shm {
 
 class rendezvous {
  public:
   /// `check_health` runs during waits, and throws if they have become hopeless.
-  rendezvous(std::string_view job, int rank, int size, const watchdog& watch,
-             std::function<void()> check_health)
+  [[gnu::cold]] rendezvous(std::string_view job, int rank, int size, const watchdog& watch,
+                           function_ref<void()> check_health)
       : name_(concat({"hvcore/", ::geteuid(), "/", hasher().add(job).value()})),
         rank_(rank),
         size_(size),
         watch_(watch),
-        check_health_(std::move(check_health)),
+        check_health_(check_health),
         peers_(rank == 0 ? static_cast<std::size_t>(size) : 1) {}
 
   [[nodiscard]] int rank() const { return rank_; }
@@ -39,8 +38,8 @@ class rendezvous {
 
   /// Rank 0 calls `create()` for the file. Then every rank calls `adopt(file)`, and returns the
   /// file once all ranks have.
-  template <class Create, class Adopt>
-  [[gnu::cold]] file_descriptor share(Create create, Adopt adopt) {
+  [[gnu::cold]] file_descriptor share(function_ref<file_descriptor()> create,
+                                      function_ref<void(const file_descriptor&)> adopt) {
     try {
       if (rank_ == 0) {
         admit_all();
@@ -73,12 +72,12 @@ class rendezvous {
 
   static text packet(tag kind, std::string_view body) {
     text whole;
-whole += static_cast<char>(kind);
-whole += body;
-return whole;
-}
+    whole += static_cast<char>(kind);
+    whole += body;
+    return whole;
+  }
 
-[[gnu::cold]] void send_all(tag kind, std::string_view body = {},
+  [[gnu::cold]] void send_all(tag kind, std::string_view body = {},
                               const file_descriptor& file = {}) const {
     for (const peer& each : peers_) {
       if (each.socket) {
@@ -88,8 +87,8 @@ return whole;
   }
 
   [[gnu::cold]] void spread(const failure& cause) {
-const text record = failure_record(cause, local_socket::max_packet / 2);
-send_all(tag::failed, record);
+    const text record = failure_record(cause, local_socket::max_packet / 2);
+    send_all(tag::failed, record);
     for (const local_socket& each : strangers_) {
       if (each) {
         each.send(packet(tag::failed, record));
@@ -105,37 +104,48 @@ send_all(tag::failed, record);
 
   [[gnu::cold]] void rest(seconds waited) {
     lean_vector<pollfd> sockets;
-sockets.push_back(listener_.readable());
+    sockets.push_back(listener_.readable());
     for (const local_socket& each : strangers_) {
       sockets.push_back(each.readable());
     }
     for (const peer& each : peers_) {
       sockets.push_back(each.socket.readable());
     }
-    const seconds pause = std::min(waited / 4, watch_.longest_sleep());
-    wait_readable(sockets, std::chrono::ceil<std::chrono::milliseconds>(pause));
-    if (check_health_) {
-      check_health_();
-    }
+    wait_readable(sockets, std::min(waited / 4, watch_.longest_sleep()));
+    check_health_();
     // Tell those who wait with rank 0 whom they wait for, so that their reports can say.
-    if (listener_ && waited >= watch_.longest_sleep() && absent() != missing_) {
-      missing_ = absent();
-      const std::size_t bytes = missing_.size() * sizeof(int);
-      send_all(tag::missing, {reinterpret_cast<const char*>(missing_.data()), bytes});
+    if (listener_ && waited >= watch_.longest_sleep()) {
+      text ranks;
+      for (const int rank : absent()) {
+        write_value(ranks, rank);
+      }
+      if (ranks.size() != missing_.size()) {
+        missing_ = std::move(ranks);
+        send_all(tag::missing, missing_);
+      }
     }
   }
 
   [[nodiscard, gnu::cold]] std::vector<int> absent() const {
-    if (rank_ != 0) {
-      return peers_.front().socket ? missing_ : std::vector<int>{0};
-    }
     std::vector<int> ranks;
-    for (int rank = 1; rank < size_; ++rank) {
-      if (peers_[static_cast<std::size_t>(rank)].latest != awaited_) {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (is_absent(rank)) {
         ranks.push_back(rank);
       }
     }
     return ranks;
+  }
+
+  [[nodiscard]] bool is_absent(int rank) const {
+    if (rank_ == 0) {
+      return rank != 0 && peers_[static_cast<std::size_t>(rank)].latest != awaited_;
+    }
+    for (record_reader told(missing_); !told.empty();) {
+      if (told.read_value<int>() == rank) {
+        return true;
+      }
+    }
+    return rank == 0 && !peers_.front().socket;
   }
 
   [[gnu::cold]] void admit_all() {
@@ -145,7 +155,7 @@ sockets.push_back(listener_.readable());
     listener_ = local_socket::listen(name_);
     if (!listener_) {
       raise<usage_error>({"another rank 0 of the same job is starting on this host; two groups ",
-                         "that start at once need different job names (HVCORE_JOB)"});
+                          "that start at once need different job names (HVCORE_JOB)"});
     }
     awaited_ = tag::hello;
     wait_until(&rendezvous::admit_some);
@@ -161,8 +171,8 @@ sockets.push_back(listener_.readable());
       }
     }
     for (std::size_t i = strangers_.size(); i-- > 0;) {
-      if (const auto first = strangers_[i].receive()) {
-        identify(strangers_[i], first->body);
+      if (local_socket::packet first; strangers_[i].receive(first)) {
+        identify(strangers_[i], first.body);
         strangers_[i] = std::move(strangers_.back());
         strangers_.pop_back();
       }
@@ -181,16 +191,16 @@ sockets.push_back(listener_.readable());
     const int size = hello.read_value<int>();
     if (version != protocol_version) {
       raise<mismatch_error>({"rank ", rank, " speaks hvcore protocol ", version, " but rank 0 ",
-                            protocol_version, "; build all ranks with the same hvcore"});
+                             protocol_version, "; build all ranks with the same hvcore"});
     }
     if (size != size_ || rank < 1 || rank >= size_) {
       raise<mismatch_error>({"rank ", rank, " expects a group of ", size, " but rank 0 one of ",
-                            size_, "; do two jobs share a job name (HVCORE_JOB)?"});
+                             size_, "; do two jobs share a job name (HVCORE_JOB)?"});
     }
     peer& place = peers_[static_cast<std::size_t>(rank)];
     if (place.socket) {
       raise<mismatch_error>({"two processes claim to be rank ", rank,
-                            "; do two jobs share a job name (HVCORE_JOB)?"});
+                             "; do two jobs share a job name (HVCORE_JOB)?"});
     }
     place = {std::move(caller), tag::hello};
   }
@@ -222,8 +232,8 @@ sockets.push_back(listener_.readable());
     bool all = true;
     for (std::size_t rank = rank_ == 0 ? 1 : 0; rank < peers_.size(); ++rank) {
       peer& each = peers_[rank];
-      if (auto next = each.socket ? each.socket.receive() : std::nullopt) {
-        each.latest = read(static_cast<int>(rank), *next);
+      if (local_socket::packet next; each.socket && each.socket.receive(next)) {
+        each.latest = read(static_cast<int>(rank), next);
       }
       all = all && each.latest == awaited_;
     }
@@ -239,10 +249,7 @@ sockets.push_back(listener_.readable());
     if (kind == tag::failed) {
       read_failure(body).raise();
     }
-    missing_.clear();
-    while (kind == tag::missing && !body.empty()) {
-      missing_.push_back(body.read_value<int>());
-    }
+    missing_ = kind == tag::missing ? std::string_view(received.body).substr(1) : "";
     if (kind == tag::offer) {
       file_ = std::move(received.file);
       if (!file_) {
@@ -256,13 +263,13 @@ sockets.push_back(listener_.readable());
   int rank_;
   int size_;
   const watchdog& watch_;
-  std::function<void()> check_health_;
+  function_ref<void()> check_health_;
 
   local_socket listener_;
   lean_vector<local_socket> strangers_;  // Connected, but yet to say who they are.
   lean_vector<peer> peers_;              // By rank. Other ranks have only rank 0.
   tag awaited_ = tag::none;
-  std::vector<int> missing_;  // As rank 0 last told the others.
+  text missing_;  // Their ranks, as rank 0 last told the others.
   file_descriptor file_;
 };
 

@@ -17,6 +17,7 @@
 #include <hvcore/platform/cpu_set.hpp>
 #include <hvcore/platform/futex.hpp>
 #include <hvcore/platform/process.hpp>
+#include <hvcore/support/function_ref.hpp>
 
 namespace hvcore::detail::shm {
 
@@ -60,10 +61,12 @@ struct rank_state {
 
 class team {
  public:
+  using rank_predicate = function_ref<bool(int)>;
+
   /// Each rank has this many slots for chunks in flight.
   static constexpr std::size_t slot_count = 3;
 
-  [[gnu::cold]] team(rendezvous meeting, mapping_pool& pool)
+  [[gnu::cold]] team(rendezvous& meeting, mapping_pool& pool)
       : rank_(meeting.rank()), size_(meeting.size()) {
     const auto prepare = [&](const file_descriptor& file, std::byte* part) {
       life_sign::hold(file, rank_);
@@ -72,8 +75,7 @@ class team {
       own->token = random_token();
       own->cpus = cpu_set::allowed();
     };
-    region_ =
-        make_region(std::move(meeting), slots_offset + slot_count * slot_size(), pool, prepare);
+    region_ = make_region(meeting, slots_offset + slot_count * slot_size(), pool, prepare);
     first_part_ = region_.part(0);
   }
 
@@ -101,8 +103,7 @@ class team {
     return all.count() < size_;
   }
 
-  template <class Predicate>
-  [[nodiscard, gnu::cold]] std::vector<int> ranks_where(Predicate holds) const {
+  [[nodiscard, gnu::cold]] std::vector<int> ranks_where(rank_predicate holds) const {
     std::vector<int> ranks;
     for (int rank = 0; rank < size_; ++rank) {
       if (holds(rank)) {
@@ -113,7 +114,7 @@ class team {
   }
 
   /// Sets one of this rank's counters, and wakes the ranks that sleep on this one.
-  void publish(counter& count, std::uint32_t value) const {
+  [[gnu::noinline]] void publish(counter& count, std::uint32_t value) const {
     // Release, for what was written before. It is seq_cst so that the loads of `awaited` cannot
     // pass it: with the mirror image in sleep(), one side always sees the other.
     count.store(value);
@@ -125,7 +126,7 @@ class team {
     }
   }
 
-  void wake(int rank) const {
+  [[gnu::noinline]] void wake(int rank) const {
     futex_word& awaited = state(rank).awaited;
     if (awaited.load() != 0 && awaited.exchange(0) != 0) {
       futex_wake(awaited);
@@ -135,8 +136,8 @@ class team {
   /// One sleep within a wait that ends when `ready()`; `needs(r)` says whether rank r has yet to do
   /// its part. It ends when `rank` publishes, or any rank if that is negative. Throws if the wait
   /// is not over and a rank is lost.
-  template <class Ready, class Needs>
-  [[gnu::cold]] void sleep(int rank, seconds limit, Ready ready, Needs needs) {
+  [[gnu::cold]] void sleep(int rank, seconds limit, function_ref<bool()> ready,
+                           rank_predicate needs) {
     futex_word& awaited = state(rank_).awaited;
     const std::uint32_t wish = rank < 0 ? rank_state::anyone : static_cast<std::uint32_t>(rank) + 1;
     awaited.store(wish);
@@ -164,9 +165,9 @@ class team {
     rank_state& own = state(rank_);
     if (notice != nullptr) {
       const text record = failure_record(*notice, own.notice.size() - sizeof(failure));
-std::memcpy(own.notice.data(), record.data(), record.size());
-own.notice_size = static_cast<std::uint32_t>(record.size());
-}
+      std::memcpy(own.notice.data(), record.data(), record.size());
+      own.notice_size = static_cast<std::uint32_t>(record.size());
+    }
     own.status.store(notice != nullptr ? rank_state::failed : rank_state::left);
     for (int rank = 0; rank < size_; ++rank) {
       wake(rank);
@@ -181,14 +182,12 @@ own.notice_size = static_cast<std::uint32_t>(record.size());
   }
 
   /// A rank that left in good order after doing its part is no reason to stop waiting.
-  template <class Needs>
-  [[nodiscard]] bool is_gone(int rank, Needs& needs) const {
+  [[nodiscard]] bool is_gone(int rank, rank_predicate needs) const {
     const std::uint32_t status = state(rank).status.load();
     return status == rank_state::failed || (status == rank_state::left && needs(rank));
   }
 
-  template <class Needs>
-  [[nodiscard]] bool anyone_is_gone(Needs& needs) const {
+  [[nodiscard]] bool anyone_is_gone(rank_predicate needs) const {
     for (int rank = 0; rank < size_; ++rank) {
       if (is_gone(rank, needs)) {
         return true;
@@ -198,8 +197,7 @@ own.notice_size = static_cast<std::uint32_t>(record.size());
   }
 
   /// The rank that best explains a wait without end, or -1.
-  template <class Needs>
-  int find_lost(Needs&& needs) {
+  [[gnu::cold]] int find_lost(rank_predicate needs) {
     int lost = -1;
     for (int rank = size_; rank-- > 0;) {
       // A rank that failed knows the first cause; one that merely left may have followed it.

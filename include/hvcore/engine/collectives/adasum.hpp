@@ -1,15 +1,15 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
 
 #include <hvcore/engine/collectives/shards.hpp>
+#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
 /// Adds up every rank's `products`, in rank order, so that all get the same bits.
-inline void sum_over_ranks(transfer_context& context, std::span<dot_products> products) {
-  const const_bytes own = std::as_bytes(products);
+inline void sum_over_ranks(transfer_context& context, const lean_vector<dot_products>& products) {
+  const const_bytes own = bytes_of(products.data(), products.size());
   std::byte* const all = context.spare.reserve(own.size() * context.ranks);
   context.allgather_evenly(own, all);
   for (std::size_t pair = 0; pair < products.size(); ++pair) {
@@ -27,9 +27,10 @@ inline void sum_over_ranks(transfer_context& context, std::span<dot_products> pr
 /// Contributors pair up at distance 1, 2, 4 and so on; one without a partner moves up unchanged.
 /// Each rank gets its shard of every contributor's tensor and runs the whole tree on that, so only
 /// the dot products travel between levels, and the data travels as in any allreduce.
-[[gnu::noinline]] inline void adasum(transfer_context& context, const operation& op,
-                                     const reduction& how, const kernel_set* kernels,
-                                     mutable_bytes data) {
+/// The kernels do the work, so this is compiled for size.
+[[gnu::cold, gnu::noinline]] inline void adasum(transfer_context& context, const operation& op,
+                                                const reduction& how, const kernel_set* kernels,
+                                                mutable_bytes data) {
   cut_into_shards(context, op, data, how.element.size);
   exchange_shards(context, op);
   const std::size_t bytes = context.sends[context.self].size();

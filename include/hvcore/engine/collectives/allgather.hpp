@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
 
 #include <hvcore/engine/collectives/context.hpp>
 #include <hvcore/support/lean_vector.hpp>
@@ -64,12 +63,11 @@ class batch_gatherer {
       }
       return;
     }
-    const auto own =
-        std::span(context_.sizes).subspan(context_.self * tensors_.size(), tensors_.size());
+    std::size_t* const own = &context_.sizes[context_.self * tensors_.size()];
     for (std::size_t index = 0; index < tensors_.size(); ++index) {
       own[index] = tensors_[index]->rows();
     }
-    context_.allgather_evenly(std::as_bytes(own),
+    context_.allgather_evenly(bytes_of(own, tensors_.size()),
                               reinterpret_cast<std::byte*>(context_.sizes.data()));
   }
 

@@ -74,12 +74,13 @@ class batch_reducer {
  private:
   [[gnu::cold]] void switch_to_wire_type() {
     const bool is_float = how_.element.type == element_type::float32;
-const bool is_float16 = op_.call.header.wire == compression::float16;
+    const bool is_float16 = op_.call.header.wire == compression::float16;
     how_.element = is_float16 ? element_of<float16> : element_of<bfloat16>;
     how_.rule.prescale = how_.rule.postscale = 1;  // The conversions scale, in full precision.
     if (op_.codecs != nullptr) {
- codec_ = is_float ? op_.codecs->for_float : op_.codecs->for_double;
- kernels_ = op_.codecs->wire; }
+      codec_ = is_float ? op_.codecs->for_float : op_.codecs->for_double;
+      kernels_ = op_.codecs->wire;
+    }
   }
 
   [[nodiscard]] bool is_staged(const slice& part, const operand& tensor) const {

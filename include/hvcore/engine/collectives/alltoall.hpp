@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <span>
 
 #include <hvcore/engine/collectives/context.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
@@ -65,8 +64,9 @@ class row_exchanger {
       context_.rows[rank] = notice.rows;
       most_rows_ = std::max(most_rows_, notice.most_rows);
       if (notice.lost_rows != 0) {
-        op_.fail(failure::category::mismatch, {"alltoall of ", label_of(op_.call), ": rank ", rank, " sends ",
-                         notice.lost_rows, " rows to ranks that have joined"});
+        op_.fail(failure::category::mismatch,
+                 {"alltoall of ", label_of(op_.call), ": rank ", rank, " sends ", notice.lost_rows,
+                  " rows to ranks that have joined"});
         return false;
       }
     }

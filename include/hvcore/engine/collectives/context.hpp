@@ -17,8 +17,8 @@
 namespace hvcore::detail {
 
 struct transfer_context {
-  transfer_context(transport& backend_link, const backend_properties& connected,
-                   const config& settings)
+  [[gnu::cold]] transfer_context(transport& backend_link, const backend_properties& connected,
+                                 const config& settings)
       : link(backend_link),
         properties(connected),
         rank(connected.place.rank),
@@ -48,7 +48,7 @@ struct transfer_context {
   }
 
   /// Gathers the same number of bytes from every rank, in rank order.
-  void allgather_evenly(const_bytes own, std::byte* all) {
+  [[gnu::noinline]] void allgather_evenly(const_bytes own, std::byte* all) {
     for (std::size_t index = 0; index <= ranks; ++index) {
       offsets[index] = index * own.size();
     }
@@ -121,8 +121,10 @@ inline void allocate_output(operand& tensor, std::size_t rows, in_place_rule in_
     }
     tensor.output = op.make_endpoint(output);
   } catch (const usage_error& reason) {
-    op.result->thrown = std::make_exception_ptr(usage_error(concat({
-        traits_of(op.call.header.kind).name, " of ", label_of(op.call), ": ", reason.what()}).str()));
+    op.result->thrown =
+        std::make_exception_ptr(usage_error(concat({traits_of(op.call.header.kind).name, " of ",
+                                                    label_of(op.call), ": ", reason.what()})
+                                                .str()));
   } catch (...) {
     op.result->thrown = std::current_exception();
   }

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include <hvcore/engine/collectives/context.hpp>
+#include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
@@ -19,8 +20,7 @@ class gathered_records {
       offsets_[rank + 1] += offsets_[rank];
     }
     text_.resize(offsets_.back());
-    context.link.allgather(bytes_in(own),
-                           reinterpret_cast<std::byte*>(text_.data()), offsets_);
+    context.link.allgather(bytes_in(own), reinterpret_cast<std::byte*>(text_.data()), offsets_);
   }
 
   [[nodiscard]] int size() const { return static_cast<int>(offsets_.size()) - 1; }
@@ -37,8 +37,8 @@ class gathered_records {
 
 /// Runs `attempt` and then tells all ranks how it went: a resource_error on one is thrown on all.
 /// No rank returns before every rank has finished its attempt.
-template <class Attempt>
-[[gnu::cold]] void succeed_or_fail_together(transfer_context& context, Attempt attempt) {
+[[gnu::cold]] inline void succeed_or_fail_together(transfer_context& context,
+                                                   function_ref<void()> attempt) {
   text own;
   try {
     attempt();

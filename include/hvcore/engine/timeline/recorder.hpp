@@ -16,7 +16,7 @@ namespace hvcore::detail {
 
 /// What a subgroup inherits of the communicator that it came from.
 struct lineage {
-  std::shared_ptr<trace_file> file = std::make_shared<trace_file>();
+  std::shared_ptr<trace_file> file{new trace_file};
   std::vector<int> root_ranks{};  ///< By rank: its rank in the first ancestor. Empty in that one.
 
   [[nodiscard]] int root_rank(int rank) const {
@@ -94,8 +94,8 @@ class recorder {
 
   /// Microseconds, to three places.
   void append_time(std::int64_t nanoseconds) {
-    events_.append({nanoseconds / 1000, ".", nanoseconds / 100 % 10, nanoseconds / 10 % 10,
-           nanoseconds % 10});
+    events_.append(
+        {nanoseconds / 1000, ".", nanoseconds / 100 % 10, nanoseconds / 10 % 10, nanoseconds % 10});
   }
 
   [[gnu::cold]] void introduce() {
@@ -103,7 +103,7 @@ class recorder {
     const text who = concat({",\n", R"({"ph":"M","pid":)", process_, R"(,"tid":)", track_});
     const text track = track_ == 0 ? "communicator" : concat({"subgroup ", track_});
     events_.append({who, R"(,"name":"process_name","args":{"name":"rank )", process_, R"("}})", who,
-           R"(,"name":"thread_name","args":{"name":")", track, R"("}})"});
+                    R"(,"name":"thread_name","args":{"name":")", track, R"("}})"});
   }
 
   [[gnu::cold]] void begin_event(char phase, std::string_view name, clock::time_point when) {
@@ -111,7 +111,7 @@ class recorder {
       introduce();
     }
     events_.append({",\n", R"({"ph":")", std::string_view(&phase, 1), R"(","pid":)", process_,
-           R"(,"tid":)", track_, R"(,"ts":)"});
+                    R"(,"tid":)", track_, R"(,"ts":)"});
     append_time(file_.time_of(when));
     events_ += R"(,"name":)";
     append_json_string(events_, name);

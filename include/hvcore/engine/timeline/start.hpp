@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdint>
 #include <string>
@@ -14,7 +13,7 @@ namespace hvcore::detail {
 
 /// Rank 0's `value`, on every rank.
 [[gnu::cold]] inline std::int64_t from_rank_zero(transfer_context& context, std::int64_t value) {
-  context.link.broadcast(std::as_writable_bytes(std::span(&value, 1)), 0);
+  context.link.broadcast({reinterpret_cast<std::byte*>(&value), sizeof(value)}, 0);
   return value;
 }
 
@@ -23,23 +22,22 @@ inline std::int64_t nanoseconds_now() {
 }
 
 /// How far this host's clock is ahead of rank 0's. Ranks leave an allgather together, to within
-/// the network's latency; the median of a few tries ignores those in which one was held up.
+/// the network's latency; the median of three tries ignores one in which a rank was held up.
 [[gnu::cold]] inline std::int64_t clock_lead(transfer_context& context) {
   if (context.properties.place.local_size == context.properties.place.size) {
     return 0;
   }
-  std::array<std::int64_t, 9> leads{};
-  for (std::int64_t& lead : leads) {
-    context.allgather_evenly(bytes_of(lead), context.spare.reserve(context.ranks * sizeof(lead)));
+  const auto measure = [&] {
+    const std::int64_t filler = 0;
+    context.allgather_evenly(bytes_of(filler),
+                             context.spare.reserve(context.ranks * sizeof(filler)));
     const std::int64_t now = nanoseconds_now();
-    lead = now - from_rank_zero(context, now);
-  }
-  const auto is_median = [&](std::int64_t lead) {
-    const auto below = std::count_if(leads.begin(), leads.end(), [&](auto x) { return x < lead; });
-    const auto above = std::count_if(leads.begin(), leads.end(), [&](auto x) { return x > lead; });
-    return std::max(below, above) <= std::ssize(leads) / 2;
+    return now - from_rank_zero(context, now);
   };
-  return *std::find_if(leads.begin(), leads.end(), is_median);
+  const std::int64_t a = measure();
+  const std::int64_t b = measure();
+  const std::int64_t c = measure();
+  return std::max(std::min(a, b), std::min(std::max(a, b), c));
 }
 
 /// Collective.

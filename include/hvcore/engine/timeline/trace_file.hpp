@@ -14,7 +14,6 @@
 #include <string>
 #include <string_view>
 
-
 #include <hvcore/log.hpp>
 #include <hvcore/platform/clock.hpp>
 #include <hvcore/platform/file.hpp>
@@ -53,8 +52,8 @@ class trace_file {
     if (!file_ || !lock_file(patience) || !begin_with(first_line)) {
       const int code = errno;
       file_ = {};
-      raise<resource_error>({"cannot write the timeline to ", in_quotes(path), ": ",
-                            system_message(code)});
+      raise<resource_error>(
+          {"cannot write the timeline to ", in_quotes(path), ": ", system_message(code)});
     }
     ::flock(file_.get(), LOCK_UN);
     origin_.store(origin, std::memory_order_relaxed);
@@ -119,7 +118,7 @@ class trace_file {
 
   [[nodiscard]] bool begin_with(const text& first_line) const {
     text found;
-found.resize(first_line.size());
+    found.resize(first_line.size());
     if (::pread(file_.get(), found.data(), found.size(), 0) < 0) {
       return false;
     }

@@ -1,0 +1,279 @@
+// One collective over a range of sizes, beside MPI's, in the columns of nccl-tests.
+
+#include <getopt.h>
+
+#include <charconv>
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <hvcore/hvcore.hpp>
+
+#include "race.hpp"
+
+namespace {
+
+using benchmark::contender;
+using benchmark::input_value;
+using benchmark::summed_value;
+using hvcore::tensor_view;
+
+constexpr const char* usage =
+    "usage: mpirun -n RANKS sweep [-b MIN_BYTES] [-e MAX_BYTES] [-f FACTOR] [-c COLLECTIVE] [-m]\n"
+    "  sizes take K, M or G; -m runs hvcore over MPI instead of shared memory\n"
+    "  collectives: allreduce reduce reducescatter broadcast allgather alltoall";
+
+struct options {
+  std::size_t min_bytes = 8;
+  std::size_t max_bytes = std::size_t{256} << 20;
+  std::size_t factor = 2;
+  std::string collective = "allreduce";
+  bool over_mpi = false;
+};
+
+std::size_t parse_size(std::string_view text) {
+  std::size_t number = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+  const std::string_view unit = text.substr(static_cast<std::size_t>(end - text.data()));
+  const std::size_t position = std::string_view("kKmMgG").find(unit);
+  if (number == 0 || unit.size() > 1 || position == std::string_view::npos) {
+    throw std::invalid_argument("'" + std::string(text) + "' is not a size\n" + usage);
+  }
+  return unit.empty() ? number : number << (10 * (position / 2 + 1));
+}
+
+options parse(int argc, char** argv) {
+  options parsed;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing else parses arguments.
+  for (int flag = 0; (flag = ::getopt(argc, argv, "b:e:f:c:m")) != -1;) {
+    switch (flag) {
+      case 'b':
+        parsed.min_bytes = parse_size(optarg);
+        break;
+      case 'e':
+        parsed.max_bytes = parse_size(optarg);
+        break;
+      case 'f':
+        parsed.factor = parse_size(optarg);
+        break;
+      case 'c':
+        parsed.collective = optarg;
+        break;
+      case 'm':
+        parsed.over_mpi = true;
+        break;
+      default:
+        throw std::invalid_argument(usage);
+    }
+  }
+  if (optind != argc || parsed.factor < 2 || parsed.max_bytes > std::size_t{4} << 30) {
+    throw std::invalid_argument(std::string("the factor is at least 2, sizes at most 4G\n") +
+                                usage);
+  }
+  return parsed;
+}
+
+/// The contenders for one size, MPI first. As in nccl-tests, the size is that of the larger of a
+/// rank's input and output.
+template <class Communicator>
+class lineup {
+ public:
+  lineup(Communicator& comm, std::size_t count)
+      : comm_(comm),
+        rank_(comm.rank()),
+        ranks_(comm.size()),
+        count_(static_cast<int>(count)),
+        share_(count / static_cast<std::size_t>(ranks_)),
+        input_(count),
+        output_(count) {}
+
+  std::vector<contender> of(std::string_view collective) {
+    if (collective == "allreduce") {
+      return allreduce();
+    }
+    if (collective == "reduce") {
+      return reduce();
+    }
+    if (collective == "reducescatter") {
+      return reducescatter();
+    }
+    if (collective == "broadcast") {
+      return broadcast();
+    }
+    if (collective == "allgather") {
+      return allgather();
+    }
+    if (collective == "alltoall") {
+      return alltoall();
+    }
+    throw std::invalid_argument("no collective '" + std::string(collective) + "'\n" + usage);
+  }
+
+ private:
+  [[nodiscard]] int share() const { return static_cast<int>(share_); }
+
+  std::function<void()> filler(std::span<float> data) const {
+    return
+        [=, rank = rank_] { benchmark::fill(data, [&](auto i) { return input_value(i, rank); }); };
+  }
+
+  /// Checks `result`, and spoils it so that the next call has to produce it again.
+  template <class Expected>
+  static std::function<std::size_t()> checker(std::span<float> result, Expected expected) {
+    return [=] {
+      const std::size_t wrong = benchmark::count_wrong(result, expected);
+      std::fill(result.begin(), result.end(), -1.0F);
+      return wrong;
+    };
+  }
+
+  auto sum_from(std::size_t first) const {
+    return [=, ranks = ranks_](std::size_t i) { return summed_value(first + i, ranks); };
+  }
+
+  static std::vector<contender> pair(const std::function<void()>& prepare,
+                                     const std::function<std::size_t()>& check,
+                                     const std::function<void()>& mpi,
+                                     const std::function<void()>& ours) {
+    return {{"MPI", prepare, mpi, check}, {"hvcore", prepare, ours, check}};
+  }
+
+  std::vector<contender> allreduce() {
+    const auto mpi = [this] {
+      MPI_Allreduce(MPI_IN_PLACE, input_.data(), count_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    };
+    std::vector<contender> all = pair(filler(input_), checker(input_, sum_from(0)), mpi, [this] {
+      comm_.allreduce(tensor_view(input_), {.name = "x"});
+    });
+    all.push_back(all.back());
+    all.back().name = "hvcore unnamed";
+    all.back().run = [this] { comm_.allreduce(tensor_view(input_)); };
+
+    buffer_ = comm_.make_fusion_buffer(input_.size() * sizeof(float));
+    const std::span fused(buffer_.allocate<float>(input_.size()).data(), input_.size());
+    all.push_back({"hvcore fusion_buffer", filler(fused),
+                   [this, fused] { comm_.allreduce(tensor_view(fused), {.name = "fused"}); },
+                   checker(fused, sum_from(0))});
+    return all;
+  }
+
+  std::vector<contender> reduce() {
+    const auto mpi = [this] {
+      MPI_Reduce(input_.data(), output_.data(), count_, MPI_FLOAT, MPI_SUM, 0, MPI_COMM_WORLD);
+    };
+    const auto ours = [this] { comm_.reduce(tensor_view(input_), tensor_view(output_)); };
+    const std::span result(output_.data(), rank_ == 0 ? output_.size() : 0);
+    return pair(filler(input_), checker(result, sum_from(0)), mpi, ours);
+  }
+
+  std::vector<contender> reducescatter() {
+    const std::span result(output_.data(), share_);
+    const auto mpi = [this] {
+      MPI_Reduce_scatter_block(input_.data(), output_.data(), share(), MPI_FLOAT, MPI_SUM,
+                               MPI_COMM_WORLD);
+    };
+    const auto ours = [this, result] { comm_.reducescatter(whole(input_), tensor_view(result)); };
+    return pair(filler(input_), checker(result, sum_from(share_ * rank_)), mpi, ours);
+  }
+
+  std::vector<contender> broadcast() {
+    const auto mpi = [this] { MPI_Bcast(input_.data(), count_, MPI_FLOAT, 0, MPI_COMM_WORLD); };
+    return pair(filler(input_), checker(input_, [](auto i) { return input_value(i, 0); }), mpi,
+                [this] { comm_.broadcast(tensor_view(input_)); });
+  }
+
+  std::vector<contender> allgather() {
+    const std::span own(input_.data(), share_);
+    const auto mpi = [this] {
+      MPI_Allgather(input_.data(), share(), MPI_FLOAT, output_.data(), share(), MPI_FLOAT,
+                    MPI_COMM_WORLD);
+    };
+    const auto ours = [this, own] { comm_.allgather(tensor_view(own), whole(output_)); };
+    return pair(filler(own), blocks_checker(0), mpi, ours);
+  }
+
+  std::vector<contender> alltoall() {
+    const auto mpi = [this] {
+      MPI_Alltoall(input_.data(), share(), MPI_FLOAT, output_.data(), share(), MPI_FLOAT,
+                   MPI_COMM_WORLD);
+    };
+    const auto ours = [this] { comm_.alltoall(whole(input_), whole(output_)); };
+    return pair(filler(input_), blocks_checker(share_ * rank_), mpi, ours);
+  }
+
+  /// As much of `data` as divides among the ranks.
+  tensor_view<float> whole(std::vector<float>& data) const {
+    return {data.data(), share_ * ranks_};
+  }
+
+  /// For an output that holds one block from each rank, taken from `first` on in its input.
+  std::function<std::size_t()> blocks_checker(std::size_t first) {
+    return [this, first] {
+      std::size_t wrong = 0;
+      for (int rank = 0; rank < ranks_; ++rank) {
+        wrong += checker({output_.data() + share_ * rank, share_},
+                         [&](std::size_t i) { return input_value(first + i, rank); })();
+      }
+      return wrong;
+    };
+  }
+
+  Communicator& comm_;
+  int rank_;
+  int ranks_;
+  int count_;
+  std::size_t share_;
+  std::vector<float> input_;
+  std::vector<float> output_;
+  hvcore::fusion_buffer<> buffer_;
+};
+
+/// nccl-tests' correction, which makes figures for different numbers of ranks comparable.
+double bus_factor(std::string_view collective, double ranks) {
+  if (collective == "broadcast" || collective == "reduce") {
+    return 1;
+  }
+  return (collective == "allreduce" ? 2 : 1) * (ranks - 1) / ranks;
+}
+
+template <class Backend>
+bool sweep(const options& chosen) {
+  hvcore::communicator<Backend> comm;
+  const bool prints = comm.rank() == 0;
+  if (prints) {
+    std::printf("# %s of float, %d ranks, hvcore over %s; median time of the slower rank\n",
+                chosen.collective.c_str(), comm.size(), chosen.over_mpi ? "MPI" : "shared memory");
+    std::printf("# %10s %10s  %-21s %11s %12s %12s %7s %9s\n", "size(B)", "count", "contender",
+                "time(us)", "algbw(GB/s)", "busbw(GB/s)", "#wrong", "speed-up");
+  }
+  bool all_right = true;
+  for (std::size_t bytes = chosen.min_bytes; bytes <= chosen.max_bytes; bytes *= chosen.factor) {
+    lineup entries(comm, bytes / sizeof(float));
+    const std::vector<contender> contenders = entries.of(chosen.collective);
+    const auto calls = static_cast<int>(std::clamp<std::size_t>((32 << 20) / bytes, 1, 300));
+    const std::vector<benchmark::result> results = benchmark::race(contenders, 7, calls);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      all_right = all_right && results[i].wrong == 0;
+      const double bandwidth = static_cast<double>(bytes) / results[i].median / 1e9;
+      if (prints) {
+        std::printf("  %10zu %10zu  %-21s %11.2f %12.2f %12.2f %7lu %9.2f\n", bytes,
+                    bytes / sizeof(float), contenders[i].name.c_str(), results[i].median * 1e6,
+                    bandwidth, bandwidth * bus_factor(chosen.collective, comm.size()),
+                    results[i].wrong, results.front().median / results[i].median);
+      }
+    }
+  }
+  return all_right;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return benchmark::run_main([&] {
+    const options chosen = parse(argc, argv);
+    return chosen.over_mpi ? sweep<hvcore::mpi_backend>(chosen)
+                           : sweep<hvcore::shm_backend>(chosen);
+  });
+}

@@ -1,0 +1,28 @@
+#pragma once
+
+namespace hvcore::detail {
+
+template <class Signature>
+class function_ref;
+
+/// Refers to something callable, as C++26's std::function_ref does. Code that takes one is compiled
+/// once, not once for each lambda.
+template <class Result, class... Arguments>
+class function_ref<Result(Arguments...)> {
+ public:
+  template <class Callable>
+  function_ref(const Callable& callable)  // NOLINT(*-explicit-*)
+      : callable_(&callable), call_([](const void* target, Arguments... arguments) -> Result {
+          return (*static_cast<const Callable*>(target))(static_cast<Arguments>(arguments)...);
+        }) {}
+
+  Result operator()(Arguments... arguments) const {
+    return call_(callable_, static_cast<Arguments>(arguments)...);
+  }
+
+ private:
+  const void* callable_;
+  Result (*call_)(const void*, Arguments...);
+};
+
+}  // namespace hvcore::detail
