@@ -101,8 +101,9 @@ concept backend =
       // The ranks that have not started the current exchange, in order. Used for reports only.
       { b.absent_ranks() } -> std::same_as<std::vector<int>>;
 
-      // Sends `sends[r]` to each other rank r and fills `receives[r]` from it; a rank's own entries
-      // are ignored. `largest` is the longest that any rank sends to another.
+      // Sends `sends[r]` to each rank r, and fills `receives[r]` from it. A rank's own entry in
+      // `receives` may be empty, or be its entry in `sends`; then there is nothing to copy.
+      // `largest` is the same on all ranks, and no entry is longer.
       b.alltoall(sends, receives, largest);
 
       // The last call. Does not block or throw. A rank that waits for this one from now on throws

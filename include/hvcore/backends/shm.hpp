@@ -50,7 +50,7 @@ class shm_backend {
             .crowded = team_->is_crowded(),
             .pack_size = 4096,
             // Every rank reads every inline payload whole.
-            .inline_size = std::max<std::size_t>(4096 / ranks, 256)};
+            .inline_size = std::max<std::size_t>(2048 / ranks, 256)};
   }
 
   void start_exchange(const_bytes message) { parts_->control.start(message); }
@@ -62,10 +62,7 @@ class shm_backend {
 
   void broadcast(mutable_bytes data, int root) { detail::shm::broadcast(parts_->line, data, root); }
 
-  void allgather(const_bytes input, std::byte* output, std::span<const std::size_t> offsets) {
-    detail::shm::allgather(parts_->line, input, output, offsets);
-  }
-
+  /// Also serves allgather: a piece that has one reader moves faster than one that all read.
   void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
                 std::size_t largest) {
     detail::shm::alltoall(parts_->line, sends, receives, largest);

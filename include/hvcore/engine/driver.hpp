@@ -44,7 +44,7 @@ class driver {
 
   /// Whether anything is left to do.
   [[nodiscard]] bool is_busy() const {
-    return exchanging_ || flags_ != 0 || !negotiator_.is_idle();
+    return exchanging_ || flags_ != 0 || !held_.empty() || !negotiator_.is_idle();
   }
 
   void adopt(operation_queue& submitted) { held_.splice(submitted); }

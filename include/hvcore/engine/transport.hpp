@@ -91,9 +91,8 @@ class transport_for final : public transport {
         receives_.push_back({output + offsets[rank], offsets[rank + 1] - offsets[rank]});
         largest = std::max(largest, receives_.back().size());
       }
+
       backend_.alltoall(sends_, receives_, largest);
-      copy_bytes(output + offsets[static_cast<std::size_t>(place_.rank)], input.data(),
-                 input.size());
     }
   }
 

@@ -97,6 +97,8 @@ class transfers {
 
   void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
                 std::size_t largest) {
+    const auto self = static_cast<std::size_t>(post_.rank());
+    copy_bytes(receives[self].data(), sends[self].data(), receives[self].size());
     for (std::size_t first = 0; first < largest; first += chunk_size_) {
       complete([&] {
         for (int distance = 1; distance < post_.size(); ++distance) {

@@ -6,78 +6,70 @@
 #include <span>
 
 #include <hvcore/backends/shm/pipeline.hpp>
+#include <hvcore/kernels/handover.hpp>
 #include <hvcore/support/bytes.hpp>
 
 namespace hvcore::detail::shm {
 
-/// Copies the part of `data` that belongs to a chunk into a piece.
-inline void put_chunk(const pipeline& line, std::size_t chunk, const_bytes data, std::byte* piece) {
-  const const_bytes part = window(data, chunk * line.piece_size(), line.piece_size());
-  copy_bytes(piece, part.data(), part.size());
-}
-
-inline void get_chunk(const pipeline& line, std::size_t chunk, const std::byte* piece,
-                      mutable_bytes data) {
-  const mutable_bytes part = window(data, chunk * line.piece_size(), line.piece_size());
-  copy_bytes(part.data(), piece, part.size());
-}
-
 inline void broadcast(pipeline& line, mutable_bytes data, int root) {
+  // Readers can start only on a whole chunk, so cut even a short message into a few.
+  constexpr std::size_t least_step = 8192;
+  const std::size_t step =
+      std::min(line.piece_size(), round_up(divide_up(data.size(), 8) + 1, least_step));
   const auto fill = [&](std::size_t chunk) {
     if (line.rank() == root) {
-      put_chunk(line, chunk, data, line.piece(chunk, root, root));
+      const const_bytes part = window(data, chunk * step, step);
+      copy_bytes(line.piece(chunk, root, root), part.data(), part.size());
     }
   };
   const auto consume = [&](std::size_t chunk) {
-    if (line.rank() != root) {
-      get_chunk(line, chunk, line.piece(chunk, root, root), data);
+    const mutable_bytes part = window(data, chunk * step, step);
+    const bool is_only_reader = line.size() == 2;
+    if (line.rank() != root && is_only_reader) {
+      hand_over(line.piece(chunk, root, root), part, {});
+    } else if (line.rank() != root) {
+      copy_bytes(part.data(), line.piece(chunk, root, root), part.size());
     }
   };
-  line.run(divide_up(data.size(), line.piece_size()), fill, consume);
+  line.run(divide_up(data.size(), step), fill, consume);
 }
 
-inline void allgather(pipeline& line, const_bytes input, std::byte* output,
-                      std::span<const std::size_t> offsets) {
-  const auto block_of = [&](int rank) {
-    const auto index = static_cast<std::size_t>(rank);
-    return mutable_bytes(output + offsets[index], output + offsets[index + 1]);
-  };
-  std::size_t largest = 0;
-  for (int rank = 0; rank < line.size(); ++rank) {
-    largest = std::max(largest, block_of(rank).size());
-  }
-  const int self = line.rank();
-  const auto fill = [&](std::size_t chunk) {
-    put_chunk(line, chunk, input, line.piece(chunk, self, self));
-  };
-  const auto consume = [&](std::size_t chunk) {
-    const const_bytes own = window(input, chunk * line.piece_size(), line.piece_size());
-    get_chunk(line, chunk, own.data(), block_of(self));
-    line.for_each_peer(
-        [&](int peer) { get_chunk(line, chunk, line.piece(chunk, peer, peer), block_of(peer)); });
-  };
-  line.run(divide_up(largest, line.piece_size()), fill, consume);
-}
-
-/// The fill step of a transfer that has something different for each rank.
-inline void put_for_each_peer(const pipeline& line, std::size_t chunk,
-                              std::span<const const_bytes> sends) {
-  line.for_each_peer([&](int peer) {
-    put_chunk(line, chunk, sends[static_cast<std::size_t>(peer)],
-              line.piece(chunk, line.rank(), peer));
-  });
-}
-
+/// Every piece carries data both ways: its owner puts in one part of what it sends, and the reader
+/// takes that out and leaves one part of its own. Even parts go the first way and odd ones the
+/// second, so a cache line never travels empty.
 inline void alltoall(pipeline& line, std::span<const const_bytes> sends,
                      std::span<const mutable_bytes> receives, std::size_t largest) {
-  const auto fill = [&](std::size_t chunk) { put_for_each_peer(line, chunk, sends); };
-  const auto consume = [&](std::size_t chunk) {
+  const std::size_t step = std::min(line.piece_size(), round_up(largest / 2 + 1, cache_line));
+  const auto sent = [&](int peer, std::size_t part) {
+    return window(sends[static_cast<std::size_t>(peer)], part * step, step);
+  };
+  const auto received = [&](int peer, std::size_t part) {
+    return window(receives[static_cast<std::size_t>(peer)], part * step, step);
+  };
+  const auto fill = [&](std::size_t chunk) {
     line.for_each_peer([&](int peer) {
-      get_chunk(line, chunk, line.piece(chunk, peer, line.rank()),
-                receives[static_cast<std::size_t>(peer)]);
+      const const_bytes part = sent(peer, 2 * chunk);
+      copy_bytes(line.piece(chunk, line.rank(), peer), part.data(), part.size());
     });
   };
-  line.run(divide_up(largest, line.piece_size()), fill, consume);
+  const auto consume = [&](std::size_t chunk) {
+    line.for_each_peer([&](int peer) {
+      hand_over(line.piece(chunk, peer, line.rank()), received(peer, 2 * chunk),
+                sent(peer, 2 * chunk + 1));
+    });
+    // In step with the rest, since an allgather has just brought these bytes into the cache.
+    for (const std::size_t part : {2 * chunk, 2 * chunk + 1}) {
+      const mutable_bytes own = received(line.rank(), part);
+      copy_bytes(own.data(), sent(line.rank(), part).data(), own.size());
+    }
+  };
+  const auto collect = [&](std::size_t chunk) {
+    line.for_each_peer([&](int peer) {
+      const mutable_bytes part = received(peer, 2 * chunk + 1);
+      copy_bytes(part.data(), line.piece(chunk, line.rank(), peer), part.size());
+    });
+  };
+  line.run(divide_up(largest, 2 * step), fill, consume, collect);
 }
 
 }  // namespace hvcore::detail::shm

@@ -5,7 +5,6 @@
 #include <span>
 
 #include <hvcore/backend.hpp>
-#include <hvcore/backends/shm/movement.hpp>
 #include <hvcore/backends/shm/pipeline.hpp>
 #include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
@@ -43,14 +42,20 @@ class reducer {
     for (const const_bytes shard : shards) {
       largest = std::max(largest, shard.size());
     }
-    const auto fill = [&](std::size_t chunk) { put_for_each_peer(line_, chunk, shards); };
+    const auto fill = [&](std::size_t chunk) {
+      line_.for_each_peer([&](int peer) {
+        const const_bytes part = window(shards[static_cast<std::size_t>(peer)],
+                                        chunk * line_.piece_size(), line_.piece_size());
+        copy_bytes(line_.piece(chunk, line_.rank(), peer), part.data(), part.size());
+      });
+    };
     const auto consume = [&](std::size_t chunk) {
       const std::size_t offset = chunk * line_.piece_size();
       const const_bytes own = window(shards[self_], offset, line_.piece_size());
       if (!own.empty()) {
         point_at_pieces(chunk, 0, own.data(), output + offset);
-        how.kernel(how.rule, inputs_, std::span(outputs_).subspan(self_, 1),
-                   own.size() / how.element.size);
+        // Nobody collects the result from the pieces, but writing it there hands their lines over.
+        how.kernel(how.rule, inputs_, outputs_, own.size() / how.element.size);
       }
     };
     line_.run(divide_up(largest, line_.piece_size()), fill, consume);

@@ -11,7 +11,7 @@ namespace hvcore::detail {
 /// What each rank tells each other rank before the rows travel.
 struct row_notice {
   std::size_t rows;       ///< For the rank that is told.
-  std::size_t most_rows;  ///< For any other rank.
+  std::size_t most_rows;  ///< For any rank.
   std::size_t lost_rows;  ///< For joined ranks, which could not take them.
 };
 
@@ -82,7 +82,7 @@ class row_exchanger {
         const auto value = load_unaligned<std::size_t>(attached.data() +
                                                        (has_splits ? to : 0) * sizeof(std::size_t));
         const std::size_t rows = has_splits ? value : value / context_.ranks;
-        most_rows_ = std::max(most_rows_, to == from ? 0 : rows);
+        most_rows_ = std::max(most_rows_, rows);
         context_.rows[from] = to == context_.self ? rows : context_.rows[from];
       }
     }
@@ -91,7 +91,7 @@ class row_exchanger {
   const std::byte* exchange_notices() {
     row_notice own{};
     for (std::size_t rank = 0; rank < context_.ranks; ++rank) {
-      own.most_rows = std::max(own.most_rows, rank == context_.self ? 0 : rows_for(rank));
+      own.most_rows = std::max(own.most_rows, rows_for(rank));
       own.lost_rows += op_.contributes(static_cast<int>(rank)) ? 0 : rows_for(rank);
     }
     std::byte* const told = context_.staging.reserve(context_.ranks * sizeof(own));
@@ -102,7 +102,7 @@ class row_exchanger {
       context_.sends[rank] = {told + rank * sizeof(own), sizeof(own)};
       context_.receives[rank] = {heard + rank * sizeof(own), sizeof(own)};
     }
-    deliver(sizeof(own));
+    context_.link.alltoall(context_.sends, context_.receives, sizeof(own));
     return heard;
   }
 
@@ -122,20 +122,14 @@ class row_exchanger {
       input += context_.sends[rank].size();
       output += context_.receives[rank].size();
     }
-    deliver(most_rows_ * row_bytes_);
-  }
-
-  void deliver(std::size_t largest) {
-    const const_bytes own = context_.sends[context_.self];
-    copy_bytes(context_.receives[context_.self].data(), own.data(), own.size());
-    context_.link.alltoall(context_.sends, context_.receives, largest);
+    context_.link.alltoall(context_.sends, context_.receives, most_rows_ * row_bytes_);
   }
 
   transfer_context& context_;
   operand& tensor_;
   operation& op_;
   std::size_t row_bytes_;
-  std::size_t most_rows_ = 0;  // That any rank sends to another.
+  std::size_t most_rows_ = 0;  // That any rank sends to any.
 };
 
 inline void run_alltoall(transfer_context& context, batch tensors) {

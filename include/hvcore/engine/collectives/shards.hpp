@@ -47,6 +47,7 @@ inline void exchange_shards(transfer_context& context, const operation& op) {
       context.sends[rank] = {};
     }
   }
+  context.receives[context.self] = {};
   context.link.alltoall(context.sends, context.receives, largest);
 }
 
