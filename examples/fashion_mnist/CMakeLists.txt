@@ -1,0 +1,10 @@
+hvcore_find_or_return(Eigen3 "the Fashion-MNIST trainer" NO_MODULE)
+hvcore_find_or_return(ZLIB "the Fashion-MNIST trainer")
+
+add_executable(fashion_mnist main.cpp)
+target_link_libraries(fashion_mnist PRIVATE hvcore::hvcore Eigen3::Eigen ZLIB::ZLIB)
+target_compile_definitions(fashion_mnist PRIVATE EIGEN_NO_DEBUG)
+if(TARGET hvcore::mpi)
+  target_link_libraries(fashion_mnist PRIVATE hvcore::mpi)
+  target_compile_definitions(fashion_mnist PRIVATE FASHION_MNIST_WITH_MPI)
+endif()

@@ -116,7 +116,7 @@ class engine final : private completion_handler {
                         unwinding ? " while an exception was propagating"
                                   : " on a thread that may not call the backend"}));
     }
-    const text label = label_of(op.call);
+    const text label = op.error || op.was_cut_short ? label_of(op.call) : text();
     if (const owned<failure> problem = release(lock, op); problem && !unwinding) {
       watch_.log(log_level::error,
                  concat({"nobody waited for ", label, ", which failed: ", problem->what}));

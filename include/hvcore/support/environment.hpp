@@ -73,9 +73,9 @@ class variable {
     return quantity({{"  ", bare_unit},
                      {" us ", 1e-6},
                      {" ms ", 1e-3},
-                     {" s sec ", 1},
-                     {" m min ", 60},
-                     {" h ", 3600}},
+                     {" s sec secs second seconds ", 1},
+                     {" m min mins minute minutes ", 60},
+                     {" h hour hours ", 3600}},
                     "a time such as 90s, 500ms or 30min");
   }
 
@@ -116,7 +116,8 @@ class variable {
   [[nodiscard, gnu::cold]] double quantity(std::initializer_list<meaning> units,
                                            std::string_view expected) const {
     double number = 0;
-    const auto [end, problem] = std::from_chars(text_.data(), text_.data() + text_.size(), number);
+    const char* const start = text_.data() + (text_.front() == '+' ? 1 : 0);
+    const auto [end, problem] = std::from_chars(start, text_.data() + text_.size(), number);
     if (problem != std::errc{} || !__builtin_isfinite(number) || number < 0) {
       reject(expected);
     }

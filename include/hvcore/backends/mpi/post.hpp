@@ -6,11 +6,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include <hvcore/backends/mpi/loose_ends.hpp>
 #include <hvcore/backends/mpi/runtime.hpp>
 #include <hvcore/support/bytes.hpp>
 
@@ -133,23 +135,23 @@ class post {
     return absent;
   }
 
-  /// Tells everyone of `notice`, if there is one that they have not heard, and says goodbye to
-  /// `partners`. Waits for nobody.
+  /// Tells the others of `notice`, if any, and says goodbye to `partners`. Waits for nobody.
   [[gnu::cold]] void leave(const failure* notice, const std::vector<int>& partners) {
     while (std::optional<probe> next = try_probe(MPI_ANY_SOURCE, MPI_ANY_TAG)) {
       read_notice(*next);  // MPI libraries complain of messages that nobody received.
     }
-    if (notice != nullptr && !heard_) {
-      notify_all(failure_record(*notice, longest_notice));
+    if (notice != nullptr) {
+      // Even a notice that all were sent goes to the partners, or the goodbye might overtake it.
+      notify(heard_ ? partners : others(), failure_record(*notice, longest_notice));
     }
     // Goodbyes have no bytes, so they can finish on their own after this object is gone.
     for (const int partner : partners) {
       MPI_Request request = MPI_REQUEST_NULL;
       MPI_Isend(nullptr, 0, MPI_BYTE, partner, goodbye_tag, comm_.get(), &request);
-      MPI_Request_free(&request);
+      loose_ends_.adopt(request);
       if (std::find(departed_.begin(), departed_.end(), partner) == departed_.end()) {
         MPI_Irecv(nullptr, 0, MPI_BYTE, partner, goodbye_tag, comm_.get(), &request);
-        MPI_Request_free(&request);
+        loose_ends_.adopt(request);
       }
     }
   }
@@ -201,26 +203,32 @@ class post {
 
   [[gnu::cold]] void announce_presence() {
     if (std::exchange(seen_at_[static_cast<std::size_t>(rank_)], step_) != step_) {
-      notify_all({});
+      notify(others(), {});
     }
   }
 
-  [[gnu::cold]] void notify_all(std::string_view body) {
+  [[nodiscard]] std::vector<int> others() const {
+    std::vector<int> ranks(seen_at_.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    std::erase(ranks, rank_);
+    return ranks;
+  }
+
+  [[gnu::cold]] void notify(const std::vector<int>& ranks, std::string_view body) {
     if (std::all_of(notices_.begin(), notices_.end(), [](parcel& p) { return p.is_done(); })) {
       notices_.clear();
     }
     text record;
     write_value(record, step_);
     const const_bytes bytes = bytes_in(record += body);
-    for (int rank = 0; rank < size(); ++rank) {
-      if (rank != rank_) {
-        parcel& message = notices_.emplace_back();
-        message.bytes().assign(bytes.begin(), bytes.end());
-        message.send(rank, notice_tag, comm_.get());
-      }
+    for (const int rank : ranks) {
+      parcel& message = notices_.emplace_back();
+      message.bytes().assign(bytes.begin(), bytes.end());
+      message.send(rank, notice_tag, comm_.get());
     }
   }
 
+  loose_ends& loose_ends_ = loose_ends::instance();
   comm_handle comm_;
   int rank_;
   std::uint64_t step_ = 1;

@@ -1,0 +1,175 @@
+// Ranks that are late, disagree for good, or leave. Most of this ends a communicator, so each case
+// makes its own with `connect(config)`; `meet()` is a barrier that does not use it.
+#pragma once
+
+#include <chrono>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+#include "conformance/model.hpp"
+#include "support/log_capture.hpp"
+
+namespace conformance {
+
+template <class Connect, class Meet>
+class stall_cases {
+ public:
+  stall_cases(Connect connect, Meet meet) : connect_(connect), meet_(meet) {}
+
+  /// Needs at least two ranks.
+  void run() {
+    for (const bool background : {true, false}) {
+      background_ = background;
+      a_late_rank_is_reported_once();
+      an_absent_rank_times_everyone_out();
+      different_names_are_both_shown();
+      a_stall_is_found_amid_other_traffic();
+      a_duplicate_name_explains_the_stall();
+      leaving_is_reported("");
+      leaving_is_reported("out of data");
+      an_exception_does_not_wait_for_the_others();
+      a_refusal_is_not_lost_when_its_rank_leaves();
+    }
+  }
+
+ private:
+  static constexpr hvcore::seconds brief{0.3};
+
+  auto connect(hvcore::config settings = {}) {
+    meet_();
+    settings.background_thread = background_;
+    return connect_(settings);
+  }
+
+  template <class Comm>
+  static void sum_named(Comm& comm, const char* name) {
+    float value = 1;
+    comm.allreduce(tensor_view(&value, {}), {.name = name});
+    expect_equal(value, comm.size());
+  }
+
+  void a_late_rank_is_reported_once() {
+    test::log_capture log;
+    auto comm = connect({.stall_warning = brief, .log = log.sink()});
+    const int late = comm.size() - 1;
+    sum_named(comm, "w");  // Cached calls stall like any others.
+    const std::size_t before = log.lines().size();
+    float value = 1;
+    if (comm.rank() != late) {
+      hvcore::request request = comm.allreduce_async(tensor_view(&value, {}), {.name = "w"});
+      const auto poll_for = [&](hvcore::seconds length) {
+        expect(!request.test());
+        std::this_thread::sleep_for(length);
+      };
+      while (log.lines().size() == before) {
+        poll_for(brief / 50);
+      }
+      for (int again = 0; again < 25; ++again) {
+        poll_for(brief / 10);
+      }
+      expect_equal(log.lines().size(), before + 1);
+      test::expect_mentions(log.lines().back(),
+                            {"stall", "'w'", "missing on rank", std::to_string(late)});
+      meet_();
+    } else {
+      meet_();
+      comm.allreduce(tensor_view(&value, {}), {.name = "w"});
+    }
+    expect_equal(value, comm.size());
+  }
+
+  void an_absent_rank_times_everyone_out() {
+    auto comm = connect({.timeout = brief});
+    const auto expect_timeout = [&] {
+      expect_error<hvcore::timeout_error>([&] { sum_named(comm, "w"); },
+                                          {"'w'", "missing on rank", "HVCORE_TIMEOUT"});
+    };
+    if (comm.rank() != 1) {
+      expect_timeout();
+    }
+    meet_();
+    expect_timeout();  // The absent rank learns why, and the others are told again.
+  }
+
+  void different_names_are_both_shown() {
+    auto comm = connect({.timeout = 3 * brief});
+    expect_error<hvcore::timeout_error>(
+        [&] { sum_named(comm, comm.rank() == 0 ? "a/w" : "b/w"); },
+        {"'a/w' (allreduce (sum) of float32 []): submitted by rank 0, missing on rank",
+         "'b/w' (allreduce (sum) of float32 []): submitted by rank", "missing on rank 0."});
+  }
+
+  void a_stall_is_found_amid_other_traffic() {
+    auto comm = connect({.timeout = 3 * brief, .log_threshold = hvcore::log_level::off});
+    const hvcore::request forgotten =
+        comm.rank() == 0 ? comm.barrier_async({.name = "forgotten"}) : hvcore::request();
+    const auto train_on = [&] {
+      while (true) {
+        sum_named(comm, "w");
+      }
+    };
+    expect_error<hvcore::timeout_error>(train_on, {"'forgotten' (barrier): submitted by rank 0"});
+  }
+
+  void a_duplicate_name_explains_the_stall() {
+    auto comm = connect({.timeout = 3 * brief});
+    hvcore::request first = comm.barrier_async({.name = "twice"});
+    if (comm.rank() == 0) {
+      expect_error<hvcore::usage_error>([&] { comm.barrier({.name = "twice"}); });
+    }
+    first.wait();
+    if (comm.rank() != 0) {
+      expect_error<hvcore::timeout_error>([&] { comm.barrier({.name = "twice"}); },
+                                          {"Rank 0 earlier refused", "already in flight"});
+    }
+    meet_();
+  }
+
+  void leaving_is_reported(const char* reason) {
+    auto comm = connect();
+    sum_named(comm, "w");
+    if (comm.rank() == 1) {
+      comm.shutdown(reason);
+      expect_error<hvcore::usage_error>([&] { comm.barrier(); }, {"shut down", reason});
+      return;
+    }
+    const auto lost =
+        expect_error<hvcore::peer_error>([&] { sum_named(comm, "w"); }, {"rank 1 left", reason});
+    expect_equal(lost.rank(), 1);
+  }
+
+  void an_exception_does_not_wait_for_the_others() {
+    auto comm = connect();
+    if (comm.rank() == 0) {
+      expect_error<std::domain_error>([&] {
+        const hvcore::request pending = comm.barrier_async({.name = "never"});
+        throw std::domain_error("out of the step");
+      });
+    }
+    meet_();
+    if (comm.rank() != 0) {
+      expect_error<hvcore::peer_error>([&] { sum_named(comm, "w"); }, {"rank 0 left", "exception"});
+    }
+  }
+
+  void a_refusal_is_not_lost_when_its_rank_leaves() {
+    auto comm = connect();
+    if (comm.rank() == 0) {
+      float value = 0;
+      expect_error<hvcore::usage_error>(
+          [&] { comm.broadcast(tensor_view(&value, {}), {.root = -1}); });
+      comm.shutdown();
+    }
+    meet_();
+    if (comm.rank() != 0) {
+      expect_error<hvcore::peer_error>([&] { comm.barrier(); }, {"refused", "root is -1"});
+    }
+  }
+
+  Connect connect_;
+  Meet meet_;
+  bool background_ = true;
+};
+
+}  // namespace conformance

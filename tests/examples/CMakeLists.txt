@@ -1,0 +1,18 @@
+add_timed_test(examples.hello COMMAND hello
+  PROPERTIES PASS_REGULAR_EXPRESSION "rank 3 of 4: sum 6, average 1.5")
+
+set(HVCORE_FASHION_MNIST /usr/share/datasets/fashion-mnist CACHE PATH "The gzipped data set")
+
+function(add_trainer_test check)
+  add_timed_test(examples.trainer.${check}
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-trainer ${check} $<TARGET_FILE:fashion_mnist>
+            ${HVCORE_FASHION_MNIST} ${ARGN}
+    PROPERTIES RUN_SERIAL TRUE)
+endfunction()
+
+add_trainer_test(accuracy)
+add_trainer_test(same_curve)
+add_trainer_test(data_files)
+if(TARGET hvcore::mpi)
+  add_trainer_test(under_mpirun ${launch_mpi})
+endif()

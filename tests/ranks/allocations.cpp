@@ -1,0 +1,81 @@
+// A program of its own, because it replaces operator new.
+
+#include <malloc.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+#include <string>
+#include <vector>
+
+#include "support/ranks.hpp"
+
+using namespace test;
+using hvcore::tensor_view;
+
+namespace {
+
+std::atomic<std::size_t> allocations;  // NOLINT(*-avoid-non-const-global-variables)
+
+std::size_t bytes_in_use() {
+  const struct mallinfo2 heap = ::mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}
+
+}  // namespace
+
+// The default operator delete calls free().
+// NOLINTNEXTLINE(misc-new-delete-overloads)
+[[gnu::noinline]] void* operator new(std::size_t size, std::align_val_t alignment) {
+  ++allocations;
+  return ::memalign(static_cast<std::size_t>(alignment), size);
+}
+
+// NOLINTNEXTLINE(misc-new-delete-overloads)
+[[gnu::noinline]] void* operator new(std::size_t size) {
+  return operator new(size, std::align_val_t{alignof(std::max_align_t)});
+}
+
+TEST_CASE("a steady step allocates nothing") {
+  const auto body = [](communicator& comm) {
+    hvcore::fusion_buffer buffer = comm.make_fusion_buffer(1 << 20);
+    const tensor_view fused = buffer.allocate<float>(100'000);
+    std::vector<float> large(100'000);
+    std::vector<float> gathered(2 * large.size());
+    float loss = 0;
+    const auto step = [&] {
+      {
+        const std::array requests{comm.allreduce_async(fused, {.name = "fused"}),
+                                  comm.allreduce_async(tensor_view(large), {.name = "large"})};
+      }
+      comm.allreduce(tensor_view(&loss, {}));
+      comm.grouped_allreduce({fused, tensor_view(large.data(), 100, 3)});
+      comm.allreduce(tensor_view(large), {.compression = hvcore::compression::bfloat16});
+      comm.broadcast(tensor_view(large));
+      comm.allgather(tensor_view(large), tensor_view(gathered));
+      comm.reducescatter(tensor_view(gathered), tensor_view(large));
+      comm.barrier();
+    };
+    for (int warm_up = 0; warm_up < 5; ++warm_up) {
+      step();
+    }
+    const std::size_t before = allocations;
+    expect(before > 0);
+    for (int steady = 0; steady < 50; ++steady) {
+      step();
+    }
+    expect_equal(allocations - before, 0);
+  };
+  run_ranks(2, body, {.background_thread = false});
+}
+
+TEST_CASE("a million one-off names take no more memory than ten thousand") {
+  run_ranks(2, [](communicator& comm) {
+    std::size_t early = 0;
+    for (int name = 0; name < 1'000'000; ++name) {
+      comm.barrier({.name = std::to_string(name)});
+      early = name == 10'000 ? bytes_in_use() : early;
+    }
+    expect(bytes_in_use() < early + 65'536);
+  });
+}

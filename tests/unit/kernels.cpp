@@ -1,0 +1,149 @@
+// Every instruction set that this processor has must give the bits of plain scalar code.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include <hvcore/kernels/convert.hpp>
+#include <hvcore/kernels/handover.hpp>
+#include <hvcore/kernels/reduce.hpp>
+
+#include "support/catch.hpp"
+
+namespace {
+
+using hvcore::reduce_op;
+using hvcore::detail::arithmetic_t;
+using hvcore::detail::instruction_set;
+
+std::vector<instruction_set> available_sets() {
+  std::vector sets{instruction_set::portable, instruction_set::avx2, instruction_set::avx512};
+  std::erase_if(sets, [](auto set) { return set > hvcore::detail::best_instruction_set(); });
+  return sets;
+}
+
+/// Elements at an odd address, with a guard byte on either side.
+template <class T>
+class unaligned_array {
+ public:
+  explicit unaligned_array(std::size_t count) : bytes_(count * sizeof(T) + 2, std::byte{0x5a}) {}
+
+  std::byte* data() { return bytes_.data() + 1; }
+  T get(std::size_t i) { return hvcore::detail::load_unaligned<T>(data() + i * sizeof(T)); }
+  void set(std::size_t i, T value) {
+    hvcore::detail::store_unaligned(data() + i * sizeof(T), value);
+  }
+
+  bool operator==(const unaligned_array&) const = default;
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+template <class T>
+unaligned_array<T> random_array(std::size_t count, std::mt19937_64& random) {
+  unaligned_array<T> values(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    if constexpr (std::integral<T>) {
+      values.set(i, static_cast<T>(random()));
+    } else {
+      values.set(i, T(std::normal_distribution<arithmetic_t<T>>(0, 9)(random)));
+    }
+  }
+  return values;
+}
+
+template <class Value>
+Value combined(reduce_op op, Value a, Value b) {
+  using wrapping = std::conditional_t<std::integral<Value>, std::uint64_t, Value>;
+  if (op == reduce_op::min || op == reduce_op::max) {
+    return op == reduce_op::min ? std::min(a, b) : std::max(a, b);
+  }
+  const auto x = static_cast<wrapping>(a);
+  const auto y = static_cast<wrapping>(b);
+  return static_cast<Value>(op == reduce_op::sum ? x + y : x * y);
+}
+
+template <class T>
+void check_reduction(const hvcore::reduce_rule& rule, std::size_t count) {
+  using value = arithmetic_t<T>;
+  std::mt19937_64 random(count);
+  std::array inputs{random_array<T>(count, random), random_array<T>(count, random),
+                    random_array<T>(count, random)};
+  unaligned_array<T> wanted(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto term = [&](std::size_t input) {
+      // Volatile, so that the product is rounded before it is added.
+      const volatile auto scaled = static_cast<value>(static_cast<value>(inputs[input].get(i)) *
+                                                      static_cast<value>(rule.prescale));
+      return scaled;
+    };
+    const value total = combined(rule.op, combined(rule.op, term(0), term(1)), term(2));
+    wanted.set(i, T(static_cast<value>(total / static_cast<value>(rule.divisor) *
+                                       static_cast<value>(rule.postscale))));
+  }
+  for (const instruction_set set : available_sets()) {
+    unaligned_array<T> in_place = inputs[1];
+    unaligned_array<T> apart(count);
+    const std::array<const std::byte*, 3> from{inputs[0].data(), in_place.data(), inputs[2].data()};
+    const std::array to{in_place.data(), apart.data()};
+    hvcore::detail::reduce_with<T>(set, {rule, from, to, count});
+    CAPTURE(set, rule.op, count);
+    CHECK((in_place == wanted && apart == wanted));
+  }
+}
+
+}  // namespace
+
+TEMPLATE_TEST_CASE("reductions match scalar code on every instruction set", "", float, double,
+                   hvcore::float16, hvcore::bfloat16, std::int8_t, std::uint8_t, std::int16_t,
+                   std::uint32_t, std::int64_t, std::uint64_t) {
+  const std::size_t count = GENERATE(0, 1, 15, 64, 333);
+  for (const reduce_op op : {reduce_op::sum, reduce_op::min, reduce_op::max, reduce_op::product}) {
+    check_reduction<TestType>({.op = op}, count);
+  }
+  if constexpr (hvcore::floating_element<TestType>) {
+    check_reduction<TestType>({.divisor = 4}, count);
+    check_reduction<TestType>({.divisor = 3, .prescale = 0.3, .postscale = 1.7}, count);
+  }
+}
+
+TEMPLATE_TEST_CASE("vector conversions match the scalar ones", "", hvcore::float16,
+                   hvcore::bfloat16) {
+  constexpr std::size_t count = 20'001;
+  std::mt19937_64 random(1);
+  unaligned_array<float> wide(count);
+  unaligned_array<TestType> wanted(count);
+  unaligned_array<float> wanted_back(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    // Few digits make ties; the exponents reach underflow and overflow.
+    const auto digits = static_cast<float>(static_cast<int>(random() % 8192) - 4096);
+    wide.set(i, std::ldexp(digits, static_cast<int>(random() % 50) - 40));
+    wanted.set(i, TestType(2 * wide.get(i)));
+    wanted_back.set(i, 3 * static_cast<float>(wanted.get(i)));
+  }
+  for (const instruction_set set : available_sets()) {
+    unaligned_array<TestType> narrow(count);
+    unaligned_array<float> back(count);
+    hvcore::detail::convert_with<float, TestType>(set, {wide.data(), narrow.data(), count, 2});
+    hvcore::detail::convert_with<TestType, float>(set, {narrow.data(), back.data(), count, 3});
+    CHECK((narrow == wanted && back == wanted_back));
+  }
+}
+
+TEST_CASE("a handover takes and leaves any numbers of bytes") {
+  const std::size_t taken_size = GENERATE(0, 5, 64, 200);
+  const std::size_t given_size = GENERATE(0, 7, 128, 250);
+  std::mt19937_64 random(2);
+  auto shared = random_array<char>(256, random);
+  auto given = random_array<char>(given_size, random);
+  auto before = shared;
+  unaligned_array<char> taken(taken_size);
+  hvcore::detail::hand_over(shared.data(), {taken.data(), taken_size}, {given.data(), given_size});
+  CHECK(std::memcmp(taken.data(), before.data(), taken_size) == 0);
+  CHECK(std::memcmp(shared.data(), given.data(), given_size) == 0);
+  CHECK(taken.data()[taken_size] == std::byte{0x5a});
+}
