@@ -114,7 +114,7 @@ class lineup {
  private:
   [[nodiscard]] int share() const { return static_cast<int>(share_); }
 
-  std::function<void()> filler(std::span<float> data) const {
+  [[nodiscard]] std::function<void()> filler(std::span<float> data) const {
     return
         [=, rank = rank_] { benchmark::fill(data, [&](auto i) { return input_value(i, rank); }); };
   }
@@ -129,7 +129,7 @@ class lineup {
     };
   }
 
-  auto sum_from(std::size_t first) const {
+  [[nodiscard]] auto sum_from(std::size_t first) const {
     return [=, ranks = ranks_](std::size_t i) { return summed_value(first + i, ranks); };
   }
 

@@ -65,7 +65,8 @@ struct brain16_format {
 
 template <class Half, class Format>
 class basic_half {
- public:
+  friend Half;
+
   basic_half() = default;
 
   constexpr explicit basic_half(float value) {
@@ -74,6 +75,7 @@ class basic_half {
     bits_ = static_cast<std::uint16_t>(((wide >> 16) & sign_bit) | magnitude);
   }
 
+ public:
   constexpr explicit operator float() const {
     const std::uint32_t magnitude = Format::widen_magnitude(bits_ & ~sign_bit);
     return std::bit_cast<float>(((bits_ & sign_bit) << 16) | magnitude);

@@ -15,7 +15,7 @@
 namespace hvcore {
 namespace detail {
 
-class engine;
+class engine;  // NOLINT(*-virtual-class-destructor): it is final.
 
 /// How long a rank that is leaving still waits for the others.
 inline constexpr seconds parting_grace{1};

@@ -203,7 +203,7 @@ void refusals_reach_the_others(Comm& comm) {
   expect_error<hvcore::usage_error>([&] { comm.allreduce(whole, {.name = long_name}); },
                                     {"limit is 4096"});
   comm.barrier({.name = long_name.substr(1)});
-  expect_refusal([&] { comm.allreduce(tensor_view(&values[0], 4), tensor_view(&values[3], 4)); },
+  expect_refusal([&] { comm.allreduce(tensor_view(values.data(), 4), tensor_view(&values[3], 4)); },
                  "overlap");
   expect_refusal(
       [&] {
@@ -212,7 +212,7 @@ void refusals_reach_the_others(Comm& comm) {
       },
       "overlap");
   expect_refusal([&] { comm.allreduce(tensor_view(values.data(), 4, 0)); }, "coincide");
-  expect_refusal([&] { comm.allreduce(tensor_view(&values[0], 4), tensor_view(&values[4], 3)); },
+  expect_refusal([&] { comm.allreduce(tensor_view(values.data(), 4), tensor_view(&values[4], 3)); },
                  "the output is float32 [3]");
   expect_refusal([&] { return comm.allgather(tensor_view(values.data(), {})); }, "scalar");
   expect_refusal(

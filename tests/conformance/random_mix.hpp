@@ -14,7 +14,16 @@ namespace conformance {
 
 /// One call, as every rank knows it.
 struct drawn_call {
-  enum kind_of { allreduce, grouped, reduce, reducescatter, broadcast, allgather, alltoall, kinds };
+  enum kind_of : std::uint8_t {
+    allreduce,
+    grouped,
+    reduce,
+    reducescatter,
+    broadcast,
+    allgather,
+    alltoall,
+    kinds
+  };
 
   std::string name;
   kind_of kind;

@@ -33,7 +33,7 @@ void die_at(moment when, communicator& comm, const tensor_view<float>& values) {
   if (when == moment::mid_transfer) {
     gather_and_raise(comm, values, SIGKILL);
   }
-  const auto killer = std::async(std::launch::async, [] {
+  auto killer = std::async(std::launch::async, [] {
     std::this_thread::sleep_for(std::chrono::milliseconds(30));
     std::raise(SIGKILL);
   });
@@ -42,6 +42,7 @@ void die_at(moment when, communicator& comm, const tensor_view<float>& values) {
   } else if (when == moment::any) {
     reduce_for_ever(comm, values);
   }
+  killer.wait();
 }
 
 }  // namespace
@@ -89,7 +90,7 @@ TEST_CASE("a child of a dead rank does not keep it alive") {
       throw hvcore::usage_error("seen");
     }
     if (::fork() == 0) {
-      ::sleep(3);
+      std::this_thread::sleep_for(std::chrono::seconds(3));
     }
     ::_exit(0);
   };

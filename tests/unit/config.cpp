@@ -37,7 +37,7 @@ TEST_CASE("switches are read as people type them") {
 }
 
 TEST_CASE("a malformed variable is named, with its value") {
-  const auto [name, value] = GENERATE(table<const char*, const char*>({
+  const auto given = GENERATE(table<const char*, const char*>({
       {"HVCORE_FUSION_THRESHOLD", "lots"},
       {"HVCORE_FUSION_THRESHOLD", "-1"},
       {"HVCORE_FUSION_THRESHOLD", "1,024"},
@@ -49,7 +49,9 @@ TEST_CASE("a malformed variable is named, with its value") {
       {"HVCORE_BACKGROUND_THREAD", "on yes"},
       {"HOROVOD_LOG_LEVEL", "loud"},
   }));
-  const auto read = [name = name, value = value] { return config_with(name, value); };
+  const char* const name = std::get<0>(given);
+  const char* const value = std::get<1>(given);
+  const auto read = [&] { return config_with(name, value); };
   CHECK_NOTHROW(test::expect_error<hvcore::usage_error>(read, {name, value, "expected"}));
 }
 

@@ -62,8 +62,8 @@ Value combined(reduce_op op, Value a, Value b) {
   if (op == reduce_op::min || op == reduce_op::max) {
     return op == reduce_op::min ? std::min(a, b) : std::max(a, b);
   }
-  const auto x = static_cast<wrapping>(a);
-  const auto y = static_cast<wrapping>(b);
+  const auto x = static_cast<wrapping>(+a);
+  const auto y = static_cast<wrapping>(+b);
   return static_cast<Value>(op == reduce_op::sum ? x + y : x * y);
 }
 

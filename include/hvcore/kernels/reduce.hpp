@@ -21,10 +21,9 @@ template <bool Multiplies>
 struct wrapping_op {
   template <class Value, std::size_t Lanes>
   [[gnu::always_inline]] static void apply(simd<Value, Lanes>& a, const simd<Value, Lanes>& b) {
-    using unsigned_value =
-        typename std::conditional_t<std::integral<Value>, std::make_unsigned<Value>,
-                                    std::type_identity<Value>>::type;
-    using vector = simd<unsigned_value, Lanes>;
+    using as_unsigned = std::conditional_t<std::integral<Value>, std::make_unsigned<Value>,
+                                           std::type_identity<Value>>;
+    using vector = simd<typename as_unsigned::type, Lanes>;
     const auto x = reinterpret_cast<vector>(a);
     const auto y = reinterpret_cast<vector>(b);
     a = reinterpret_cast<simd<Value, Lanes>>(Multiplies ? x * y : x + y);

@@ -152,6 +152,12 @@ struct lane_format<bfloat16, Lanes> {
   }
 };
 
+// nvcc passes GCC's pragmas on to the host compiler, but warns of them first.
+#if defined(__NVCC__)
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress unrecognized_gcc_pragma
+#endif
+
 /// `Count` vectors of consecutive elements, meant to stay in registers.
 template <class Value, std::size_t Lanes, std::size_t Count>
 struct simd_block {
@@ -221,5 +227,9 @@ struct simd_block {
     }
   }
 };
+
+#if defined(__NVCC__)
+#pragma nv_diagnostic pop
+#endif
 
 }  // namespace hvcore::detail

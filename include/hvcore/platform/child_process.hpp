@@ -17,7 +17,7 @@ class child_process {
  public:
   /// Runs `body` in the child, which then exits with its result and runs no exit handlers.
   template <class Body>
-  explicit child_process(Body&& body) {
+  explicit child_process(const Body& body) {
     const pid_t parent = ::getpid();
     std::fflush(nullptr);  // Or the child would print the parent's buffered output again.
     pid_ = ::fork();
@@ -51,7 +51,7 @@ class child_process {
 
  private:
   template <class Body>
-  [[noreturn]] static void run_and_exit(pid_t parent, Body& body) noexcept {
+  [[noreturn]] static void run_and_exit(pid_t parent, const Body& body) noexcept {
     // The parent may have died before the request to follow it took effect.
     const int code = ::getppid() == parent ? body() : 1;
     std::fflush(nullptr);

@@ -38,7 +38,14 @@ class exchange {
     }
   }
 
-  [[nodiscard]] const std::vector<int>& partners() const { return partners_; }
+  /// The last call; see post::leave().
+  [[gnu::cold]] void leave(const failure* notice, seconds patience) {
+    post_.adopt(std::move(received_));
+    for (step& each : steps_) {
+      post_.adopt(std::move(each.sent));
+    }
+    post_.leave(notice, partners_, patience);
+  }
 
   void start(const_bytes message) {
     known_.assign(message.begin(), message.end());

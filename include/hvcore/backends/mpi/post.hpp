@@ -5,7 +5,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <numeric>
 #include <optional>
 #include <thread>
@@ -13,51 +12,11 @@
 #include <vector>
 
 #include <hvcore/backends/mpi/loose_ends.hpp>
+#include <hvcore/backends/mpi/parcel.hpp>
 #include <hvcore/backends/mpi/runtime.hpp>
 #include <hvcore/support/bytes.hpp>
 
 namespace hvcore::detail::mpi {
-
-/// A message in transit and its bytes. MPI cannot reliably take a message back, so one that is
-/// destroyed unfinished leaves its bytes to MPI for good.
-class parcel {
- public:
-  parcel() = default;
-  parcel(parcel&& other) noexcept
-      : bytes_(std::move(other.bytes_)),
-        request_(std::exchange(other.request_, MPI_REQUEST_NULL)) {}
-  parcel& operator=(parcel&&) = delete;
-
-  ~parcel() {
-    int done = 0;
-    if (request_ != MPI_REQUEST_NULL) {
-      MPI_Test(&request_, &done, MPI_STATUS_IGNORE);
-    }
-    if (request_ != MPI_REQUEST_NULL) {
-      MPI_Request_free(&request_);
-      static_cast<void>(bytes_.release());  // NOLINT(bugprone-unused-return-value)
-    }
-  }
-
-  std::vector<std::byte>& bytes() { return *bytes_; }
-  bool is_done() { return request_ == MPI_REQUEST_NULL || has_completed(request_); }
-
-  void send(int rank, int tag, MPI_Comm comm) {
-    const auto size = static_cast<int>(bytes_->size());
-    check(MPI_Isend(bytes_->data(), size, MPI_BYTE, rank, tag, comm, &request_), "MPI_Isend");
-  }
-
-  void receive(MPI_Message& message, const MPI_Status& status) {
-    int size = 0;
-    check(MPI_Get_count(&status, MPI_BYTE, &size), "MPI_Get_count");
-    bytes_->resize(static_cast<std::size_t>(size));
-    check(MPI_Imrecv(bytes_->data(), size, MPI_BYTE, &message, &request_), "MPI_Imrecv");
-  }
-
- private:
-  std::unique_ptr<std::vector<std::byte>> bytes_ = std::make_unique<std::vector<std::byte>>();
-  MPI_Request request_ = MPI_REQUEST_NULL;
-};
 
 /// Carries control messages between partners, and the rare notices that go to every rank.
 ///
@@ -75,14 +34,14 @@ class post {
 
   void finish_step() { ++step_; }
 
-  void send(parcel& message, int partner) { message.send(partner, control_tag, comm_.get()); }
+  void send(parcel& message, int partner) { send(message, partner, control_tag); }
 
   /// Starts to receive the next control message from `partner`, if it has come.
   bool try_receive(parcel& message, int partner) {
     // Probing for any tag keeps a partner's last message ahead of its goodbye.
-    while (std::optional<probe> next = try_probe(partner, MPI_ANY_TAG)) {
+    while (std::optional<probe> next = try_receiving(partner, MPI_ANY_TAG)) {
       if (next->status.MPI_TAG == control_tag) {
-        message.receive(next->message, next->status);
+        message.receive(*next);
         return true;
       }
       read_notice(*next);
@@ -103,7 +62,7 @@ class post {
 
   /// Throws if a rank has given up on the current step.
   void check_notices() {
-    while (std::optional<probe> next = try_probe(MPI_ANY_SOURCE, notice_tag)) {
+    while (std::optional<probe> next = try_receiving(MPI_ANY_SOURCE, notice_tag)) {
       read_notice(*next);
     }
     if (heard_ && heard_at_ <= step_) {
@@ -135,26 +94,22 @@ class post {
     return absent;
   }
 
-  /// Tells the others of `notice`, if any, and says goodbye to `partners`. Waits for nobody.
-  [[gnu::cold]] void leave(const failure* notice, const std::vector<int>& partners) {
-    while (std::optional<probe> next = try_probe(MPI_ANY_SOURCE, MPI_ANY_TAG)) {
-      read_notice(*next);  // MPI libraries complain of messages that nobody received.
-    }
+  /// The last call. Tells the others of `notice`, if any, and says goodbye to `partners`. Waits for
+  /// nobody: MPI_Finalize will, for at most `patience`.
+  [[gnu::cold]] void leave(const failure* notice, const std::vector<int>& partners,
+                           seconds patience) {
     if (notice != nullptr) {
       // Even a notice that all were sent goes to the partners, or the goodbye might overtake it.
       notify(heard_ ? partners : others(), failure_record(*notice, longest_notice));
     }
-    // Goodbyes have no bytes, so they can finish on their own after this object is gone.
     for (const int partner : partners) {
-      MPI_Request request = MPI_REQUEST_NULL;
-      MPI_Isend(nullptr, 0, MPI_BYTE, partner, goodbye_tag, comm_.get(), &request);
-      loose_ends_.adopt(request);
-      if (std::find(departed_.begin(), departed_.end(), partner) == departed_.end()) {
-        MPI_Irecv(nullptr, 0, MPI_BYTE, partner, goodbye_tag, comm_.get(), &request);
-        loose_ends_.adopt(request);
-      }
+      send(next_parcel(), partner, goodbye_tag);
     }
+    loose_ends_.adopt(std::move(comm_), std::move(books_), patience);
   }
+
+  /// Takes a parcel that may be unfinished.
+  void adopt(parcel message) { books_.parcels.push_back(std::move(message)); }
 
  private:
   static constexpr int control_tag = 1;
@@ -164,23 +119,21 @@ class post {
   /// Short enough to be sent eagerly, without any help from a sender that may be gone.
   static constexpr std::size_t longest_notice = 3000;
 
-  struct probe {
-    MPI_Message message;
-    MPI_Status status;
-  };
+  [[nodiscard]] std::optional<probe> try_receiving(int source, int tag) {
+    std::optional<probe> next = try_probe(comm_.get(), source, tag);
+    books_.received += next ? 1 : 0;
+    return next;
+  }
 
-  [[nodiscard]] std::optional<probe> try_probe(int source, int tag) const {
-    probe next{};
-    int found = 0;
-    check(MPI_Improbe(source, tag, comm_.get(), &found, &next.message, &next.status),
-          "MPI_Improbe");
-    return found != 0 ? std::optional(next) : std::nullopt;
+  void send(parcel& message, int rank, int tag) {
+    ++books_.sent[static_cast<std::size_t>(rank)];
+    message.send(rank, tag, comm_.get());
   }
 
   /// A notice is a step, then a failure or, to say "I am here", nothing.
   [[gnu::cold]] void read_notice(probe& next) {
-    parcel message;
-    message.receive(next.message, next.status);
+    parcel& message = next_parcel();
+    message.receive(next);
     const int sender = next.status.MPI_SOURCE;
     if (next.status.MPI_TAG == goodbye_tag) {
       departed_.push_back(sender);
@@ -207,6 +160,15 @@ class post {
     }
   }
 
+  /// Valid until the next call.
+  parcel& next_parcel() {
+    std::vector<parcel>& parcels = books_.parcels;
+    if (parcels.size() == parcels.capacity()) {
+      std::erase_if(parcels, [](parcel& each) { return each.is_done(); });
+    }
+    return parcels.emplace_back();
+  }
+
   [[nodiscard]] std::vector<int> others() const {
     std::vector<int> ranks(seen_at_.size());
     std::iota(ranks.begin(), ranks.end(), 0);
@@ -215,16 +177,13 @@ class post {
   }
 
   [[gnu::cold]] void notify(const std::vector<int>& ranks, std::string_view body) {
-    if (std::all_of(notices_.begin(), notices_.end(), [](parcel& p) { return p.is_done(); })) {
-      notices_.clear();
-    }
     text record;
     write_value(record, step_);
     const const_bytes bytes = bytes_in(record += body);
     for (const int rank : ranks) {
-      parcel& message = notices_.emplace_back();
+      parcel& message = next_parcel();
       message.bytes().assign(bytes.begin(), bytes.end());
-      message.send(rank, notice_tag, comm_.get());
+      send(message, rank, notice_tag);
     }
   }
 
@@ -237,7 +196,7 @@ class post {
   std::optional<failure> heard_;
   std::uint64_t heard_at_ = 0;
   std::vector<int> departed_;
-  std::vector<parcel> notices_;
+  ledger books_{.sent = std::vector<std::uint64_t>(seen_at_.size())};
 };
 
 }  // namespace hvcore::detail::mpi

@@ -59,11 +59,13 @@ class session {
           std::size_t chunk_size)
         : mail(std::move(control_comm)),
           control(mail),
-          data(std::move(data_comm), mail, context.watch, chunk_size) {}
+          data(std::move(data_comm), mail, context.watch, chunk_size),
+          patience(context.settings.timeout) {}
 
     post mail;
     exchange control;
     transfers data;
+    seconds patience;
   };
 
   template <class... Arguments>
@@ -115,7 +117,7 @@ class session {
       return false;
     }
     try {
-      parts_->mail.leave(notice, parts_->control.partners());
+      parts_->control.leave(notice, parts_->patience);
     } catch (const error&) {  // NOLINT(bugprone-empty-catch): MPI is broken; nobody can be told.
     }
     parts_.reset();

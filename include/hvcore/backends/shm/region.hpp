@@ -20,6 +20,7 @@ namespace hvcore::detail::shm {
 class mapping_pool {
  public:
   static std::shared_ptr<mapping_pool> create() {
+    // NOLINTNEXTLINE(modernize-make-shared): that takes much longer to compile.
     return std::shared_ptr<mapping_pool>(new mapping_pool);
   }
 

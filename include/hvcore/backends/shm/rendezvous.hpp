@@ -63,7 +63,15 @@ class rendezvous {
   }
 
  private:
-  enum class tag : char { none, hello = 'h', missing = 'm', offer, ready, go, failed = 'F' };
+  enum class tag : char {
+    none = 0,
+    hello = 'h',
+    missing = 'm',
+    offer = 'o',
+    ready = 'r',
+    go = 'g',
+    failed = 'F',
+  };
 
   struct peer {
     local_socket socket;

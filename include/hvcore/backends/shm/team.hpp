@@ -40,7 +40,7 @@ struct alignas(interference_size) mailbox {
 
 /// The start of each rank's part of the region. Only that rank writes it, `awaited` aside.
 struct rank_state {
-  enum status_code : std::uint32_t { present, left, failed };
+  enum status_code : std::uint8_t { present, left, failed };
 
   /// 0 while the rank is awake; otherwise 1 + the rank that should wake it, or `anyone`.
   alignas(interference_size) futex_word awaited;

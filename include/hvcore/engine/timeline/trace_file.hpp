@@ -74,7 +74,8 @@ class trace_file {
     if (file_ && !locked && errno == EWOULDBLOCK && !must_write) {
       return;
     }
-    if (locked && append_locked(events += closing)) {
+    events += closing;
+    if (locked && append_locked(events)) {
       ::flock(file_.get(), LOCK_UN);
     } else if (file_) {
       const int code = errno;

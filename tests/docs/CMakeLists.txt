@@ -1,0 +1,38 @@
+# Every C++ snippet in the documentation is compiled. One that starts with #include is a file of its
+# own; any other is the body of a function that `run_snippets` calls on three ranks.
+
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
+
+add_executable(run_snippets run_snippets.cpp)
+target_include_directories(run_snippets SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(run_snippets PRIVATE hvcore::hvcore)
+add_timed_test(docs.snippets COMMAND run_snippets)
+
+function(add_whole_file name code)
+  if(code MATCHES "backends/mpi" AND NOT TARGET hvcore::mpi)
+    return()
+  endif()
+  file(CONFIGURE OUTPUT ${name}.cpp CONTENT "@code@" @ONLY)
+  add_library(snippet_${name} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  set_target_properties(snippet_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  target_compile_options(snippet_${name} PRIVATE -O0)
+  target_link_libraries(snippet_${name} PRIVATE hvcore::hvcore $<TARGET_NAME_IF_EXISTS:hvcore::mpi>)
+endfunction()
+
+foreach(page IN LISTS pages)
+  file(READ ${page} rest)
+  cmake_path(GET page STEM stem)
+  set(number 0)
+  while(rest MATCHES "```cpp\n([^`]*)```(.*)")
+    set(code "${CMAKE_MATCH_1}")
+    set(rest "${CMAKE_MATCH_2}")
+    math(EXPR number "${number} + 1")
+    if(code MATCHES "^#include")
+      add_whole_file(${stem}_${number} "${code}")
+    else()
+      string(APPEND bodies "[](communicator<shm_backend>& comm) {\n${code}},\n")
+    endif()
+  endwhile()
+endforeach()
+file(CONFIGURE OUTPUT snippets.inc CONTENT "@bodies@" @ONLY)
