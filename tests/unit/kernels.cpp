@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <hvcore/kernels/convert.hpp>
-#include <hvcore/kernels/handover.hpp>
+#include <hvcore/kernels/line_copy.hpp>
 #include <hvcore/kernels/reduce.hpp>
 
 #include "support/catch.hpp"
@@ -132,6 +132,17 @@ TEMPLATE_TEST_CASE("vector conversions match the scalar ones", "", hvcore::float
     hvcore::detail::convert_with<TestType, float>(set, {narrow.data(), back.data(), count, 3});
     CHECK((narrow == wanted && back == wanted_back));
   }
+}
+
+TEST_CASE("lines are copied whatever the alignment, past the caches or not") {
+  const std::size_t offset = GENERATE(0, 1, 16);
+  const auto when = GENERATE(hvcore::detail::reuse::soon, hvcore::detail::reuse::never);
+  std::mt19937_64 random(3);
+  auto from = random_array<char>(1000, random);
+  std::vector<std::byte> to(offset + 1001);
+  hvcore::detail::copy_lines(&to[offset], from.data(), 1000, when);
+  CHECK(std::memcmp(&to[offset], from.data(), 1000) == 0);
+  CHECK(to.back() == std::byte{0});
 }
 
 TEST_CASE("a handover takes and leaves any numbers of bytes") {

@@ -61,7 +61,10 @@ class run_cursor {
 
   void next_run() {
     index_[last_] = 0;
-    for (std::size_t d = last_; d-- > 0 && ++index_[d] == where_.extents()[d];) {
+    for (std::size_t d = last_; d-- > 0;) {
+      if (++index_[d] != where_.extents()[d]) {
+        break;
+      }
       index_[d] = 0;
     }
   }

@@ -6,7 +6,7 @@
 #include <span>
 
 #include <hvcore/backends/shm/pipeline.hpp>
-#include <hvcore/kernels/handover.hpp>
+#include <hvcore/kernels/line_copy.hpp>
 #include <hvcore/support/bytes.hpp>
 
 namespace hvcore::detail::shm {
@@ -19,7 +19,7 @@ inline void broadcast(pipeline& line, mutable_bytes data, int root) {
   const auto fill = [&](std::size_t chunk) {
     if (line.rank() == root) {
       const const_bytes part = window(data, chunk * step, step);
-      copy_bytes(line.piece(chunk, root, root), part.data(), part.size());
+      copy_lines(line.piece(chunk, root, root), part.data(), part.size());
     }
   };
   const auto consume = [&](std::size_t chunk) {
@@ -28,7 +28,7 @@ inline void broadcast(pipeline& line, mutable_bytes data, int root) {
     if (line.rank() != root && is_only_reader) {
       hand_over(line.piece(chunk, root, root), part, {});
     } else if (line.rank() != root) {
-      copy_bytes(part.data(), line.piece(chunk, root, root), part.size());
+      copy_lines(part.data(), line.piece(chunk, root, root), part.size());
     }
   };
   line.run(divide_up(data.size(), step), fill, consume);
@@ -40,6 +40,8 @@ inline void broadcast(pipeline& line, mutable_bytes data, int root) {
 inline void alltoall(pipeline& line, std::span<const const_bytes> sends,
                      std::span<const mutable_bytes> receives, std::size_t largest) {
   const std::size_t step = std::min(line.piece_size(), round_up(largest / 2 + 1, cache_line));
+  constexpr std::size_t most_cached = 8 << 20;
+  const reuse when = largest * receives.size() > most_cached ? reuse::never : reuse::soon;
   const auto sent = [&](int peer, std::size_t part) {
     return window(sends[static_cast<std::size_t>(peer)], part * step, step);
   };
@@ -49,24 +51,24 @@ inline void alltoall(pipeline& line, std::span<const const_bytes> sends,
   const auto fill = [&](std::size_t chunk) {
     line.for_each_peer([&](int peer) {
       const const_bytes part = sent(peer, 2 * chunk);
-      copy_bytes(line.piece(chunk, line.rank(), peer), part.data(), part.size());
+      copy_lines(line.piece(chunk, line.rank(), peer), part.data(), part.size());
     });
   };
   const auto consume = [&](std::size_t chunk) {
     line.for_each_peer([&](int peer) {
       hand_over(line.piece(chunk, peer, line.rank()), received(peer, 2 * chunk),
-                sent(peer, 2 * chunk + 1));
+                sent(peer, 2 * chunk + 1), when);
     });
     // In step with the rest, since an allgather has just brought these bytes into the cache.
     for (const std::size_t part : {2 * chunk, 2 * chunk + 1}) {
       const mutable_bytes own = received(line.rank(), part);
-      copy_bytes(own.data(), sent(line.rank(), part).data(), own.size());
+      copy_lines(own.data(), sent(line.rank(), part).data(), own.size(), when);
     }
   };
   const auto collect = [&](std::size_t chunk) {
     line.for_each_peer([&](int peer) {
       const mutable_bytes part = received(peer, 2 * chunk + 1);
-      copy_bytes(part.data(), line.piece(chunk, line.rank(), peer), part.size());
+      copy_lines(part.data(), line.piece(chunk, line.rank(), peer), part.size(), when);
     });
   };
   line.run(divide_up(largest, 2 * step), fill, consume, collect);

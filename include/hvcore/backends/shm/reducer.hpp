@@ -6,6 +6,7 @@
 
 #include <hvcore/backend.hpp>
 #include <hvcore/backends/shm/pipeline.hpp>
+#include <hvcore/kernels/line_copy.hpp>
 #include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
 
@@ -46,7 +47,7 @@ class reducer {
       line_.for_each_peer([&](int peer) {
         const const_bytes part = window(shards[static_cast<std::size_t>(peer)],
                                         chunk * line_.piece_size(), line_.piece_size());
-        copy_bytes(line_.piece(chunk, line_.rank(), peer), part.data(), part.size());
+        copy_lines(line_.piece(chunk, line_.rank(), peer), part.data(), part.size());
       });
     };
     const auto consume = [&](std::size_t chunk) {
@@ -108,7 +109,7 @@ class reducer {
       line_.for_each_peer([&](int peer) {
         std::byte* const piece = line_.piece(chunk, line_.rank(), peer);
         for_each_run(peer, chunk * step, step, size, [&](const run& part) {
-          copy_bytes(piece + part.position, part.from.input + part.offset, part.count * size);
+          copy_lines(piece + part.position, part.from.input + part.offset, part.count * size);
         });
       });
     };
@@ -125,7 +126,7 @@ class reducer {
         const std::byte* const piece = line_.piece(chunk, line_.rank(), peer);
         for_each_run(peer, chunk * step, step, size, [&](const run& part) {
           if (part.from.output != nullptr) {
-            copy_bytes(part.from.output + part.offset, piece + part.position, part.count * size);
+            copy_lines(part.from.output + part.offset, piece + part.position, part.count * size);
           }
         });
       });

@@ -1,0 +1,105 @@
+// Copies to and from memory that two cores take turns to use.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include <hvcore/kernels/simd.hpp>
+#include <hvcore/support/buffer.hpp>
+#include <hvcore/support/bytes.hpp>
+
+namespace hvcore::detail {
+
+/// Whether a destination is too large for the caches. Stores that bypass them save reading it
+/// first.
+enum class reuse : bool { soon, never };
+
+struct line_job {
+  reuse when;
+  std::byte* to;
+  const std::byte* from;
+  std::size_t size;                  ///< Whole cache lines.
+  std::byte* rewritten = nullptr;    ///< `from`, if each line is to be written after it is read.
+  const std::byte* given = nullptr;  ///< What to write there; null for nothing in particular.
+};
+
+struct line_copy {
+  template <std::size_t VectorBytes>
+  [[gnu::always_inline]] static void run(const line_job& original) {
+    using line = simd_block<unsigned char, VectorBytes, cache_line / VectorBytes>;
+    const line_job job = original;
+    for (std::size_t offset = 0; offset < job.size; offset += cache_line) {
+      line values;
+      if (job.when == reuse::never) {
+        stream<VectorBytes>(job.to + offset, job.from + offset);
+      } else {
+        values.template load<unsigned char>(job.from + offset);
+        values.template store<unsigned char>({&job.to, 1}, offset);
+      }
+      if (job.given != nullptr) {
+        values.template load<unsigned char>(job.given + offset);
+        values.template store<unsigned char>({&job.rewritten, 1}, offset);
+      } else if (job.rewritten != nullptr) {
+        job.rewritten[offset] = std::byte{0};
+      }
+    }
+  }
+
+ private:
+  /// `to` is aligned to 16 bytes.
+  template <std::size_t VectorBytes>
+  [[gnu::always_inline]] static void stream([[maybe_unused]] std::byte* to,
+                                            [[maybe_unused]] const std::byte* from) {
+#if defined(__x86_64__)
+    using part = simd<long long, 2>;
+    for (std::size_t offset = 0; offset < cache_line; offset += sizeof(part)) {
+      const auto values = load_unaligned<part>(from + offset);
+      part& target = *reinterpret_cast<part*>(to + offset);
+      if constexpr (VectorBytes == sizeof(part)) {
+        asm("movntdq {%1, %0|%0, %1}" : "=m"(target) : "x"(values));
+      } else {
+        asm("vmovntdq {%1, %0|%0, %1}" : "=m"(target) : "x"(values));
+      }
+    }
+#endif
+  }
+};
+
+[[gnu::noinline]] inline void run_line_job(line_job job) {
+#if defined(__x86_64__)
+  job.when = reinterpret_cast<std::uintptr_t>(job.to) % 16 == 0 ? job.when : reuse::soon;
+  run_vectorised<line_copy>(best_instruction_set(), job);
+  if (job.when == reuse::never) {
+    asm volatile("sfence" ::: "memory");  // No release orders such stores.
+  }
+#else
+  job.when = reuse::soon;
+  run_vectorised<line_copy>(best_instruction_set(), job);
+#endif
+}
+
+/// As copy_bytes(). At these sizes memcpy uses `rep movsb`, which on AMD processors is several
+/// times slower when the two addresses lie nearly alike in their pages, as malloc's and mmap's do.
+[[gnu::noinline]] inline void copy_lines(std::byte* to, const std::byte* from, std::size_t size,
+                                         reuse when = reuse::soon) {
+  const std::size_t lines = to == from ? 0 : size / cache_line * cache_line;
+  run_line_job({when, to, from, lines});
+  copy_bytes(to + lines, from + lines, size - lines);
+}
+
+/// Fills `taken` from the start of `shared`, and leaves `given` there. The rest of what was taken
+/// is spoilt.
+///
+/// A plain read leaves each line shared, and its writer must invalidate it before writing again,
+/// which on AMD processors costs five times the copy. Writing right after reading moves it whole.
+inline void hand_over(std::byte* shared, mutable_bytes taken, const_bytes given,
+                      reuse when = reuse::soon) {
+  const std::size_t lines = taken.size() / cache_line * cache_line;
+  const std::size_t swapped = given.size() < lines ? given.size() / cache_line * cache_line : lines;
+  run_line_job({when, taken.data(), shared, swapped, shared, given.data()});
+  run_line_job({when, taken.data() + swapped, shared + swapped, lines - swapped, shared + swapped});
+  copy_bytes(taken.data() + lines, shared + lines, taken.size() - lines);
+  copy_lines(shared + swapped, given.data() + swapped, given.size() - swapped);
+}
+
+}  // namespace hvcore::detail
