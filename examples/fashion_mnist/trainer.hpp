@@ -80,9 +80,7 @@ class trainer {
     };
     submit(hvcore::tensor_view(&loss, {}), "loss");
     model_.backward([&](const parameter& done) { submit(done.gradient, done.name); });
-    for (hvcore::request& request : requests) {
-      request.wait();
-    }
+    hvcore::wait_all(requests);
 
     model_.update(learning_rate);
     return loss;

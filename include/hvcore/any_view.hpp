@@ -1,4 +1,4 @@
-// Views whose element type is known at run time, so that one group can mix types.
+// Views whose element type and space are known at run time, so that one group can mix types.
 #pragma once
 
 #include <concepts>
@@ -20,17 +20,19 @@ struct raw_view {
   element_info element{};
   const kernel_set* kernels = nullptr;
   const layout* where = nullptr;
+  bool on_device = false;
 };
 
-/// Whether the element type's kernels are wanted, and therefore compiled.
+/// Whether the element type's CPU kernels are wanted, and therefore compiled.
 enum class with_kernels : bool { no, yes };
 
 template <with_kernels Kernels, class T, class Space>
 raw_view erase_type(const tensor_view<T, Space>& view) {
   // NOLINTNEXTLINE(*-const-cast): see raw_view::data.
   auto* const data = const_cast<std::remove_cv_t<T>*>(view.data());
-  raw_view raw{reinterpret_cast<std::byte*>(data), element_of<T>, nullptr, &layout_of(view)};
-  if constexpr (Kernels == with_kernels::yes) {
+  raw_view raw{reinterpret_cast<std::byte*>(data), element_of<T>, nullptr, &layout_of(view),
+               is_device_space<Space>};
+  if constexpr (Kernels == with_kernels::yes && !is_device_space<Space>) {
     raw.kernels = kernels_for<T>();
   }
   return raw;
@@ -39,38 +41,44 @@ raw_view erase_type(const tensor_view<T, Space>& view) {
 }  // namespace detail
 
 /// Any tensor_view converts to this. `Void` is `void`, or `const void` for a view that only reads.
-template <class Void, class Space = host_space>
+template <class Void>
 class basic_any_view {
  public:
   basic_any_view() = default;
 
-  template <class T>
+  template <class T, class Space>
     requires std::convertible_to<T*, Void*>
   basic_any_view(const tensor_view<T, Space>& view)  // NOLINT(*-explicit-*)
       : basic_any_view(detail::erase_type<detail::with_kernels::yes>(view)) {}
 
   template <std::same_as<void> Mutable>
     requires std::is_const_v<Void>
-  basic_any_view(const basic_any_view<Mutable, Space>& view)  // NOLINT(*-explicit-*)
+  basic_any_view(const basic_any_view<Mutable>& view)  // NOLINT(*-explicit-*)
       : basic_any_view(raw_view_of(view)) {}
 
   [[nodiscard]] Void* data() const { return data_; }
   [[nodiscard]] element_info element() const { return element_; }
+  [[nodiscard]] bool on_device() const { return on_device_; }
   [[nodiscard]] const shape& extents() const { return layout_.extents(); }
   [[nodiscard]] std::size_t size() const { return layout_.count(); }
 
  private:
   explicit basic_any_view(const detail::raw_view& raw)
-      : data_(raw.data), element_(raw.element), kernels_(raw.kernels), layout_(*raw.where) {}
+      : data_(raw.data),
+        element_(raw.element),
+        kernels_(raw.kernels),
+        layout_(*raw.where),
+        on_device_(raw.on_device) {}
 
   friend detail::raw_view raw_view_of(const basic_any_view& view) {
-    return {view.data_, view.element_, view.kernels_, &view.layout_};
+    return {view.data_, view.element_, view.kernels_, &view.layout_, view.on_device_};
   }
 
   std::byte* data_ = nullptr;
   element_info element_{};
   const detail::kernel_set* kernels_ = nullptr;
   detail::layout layout_;
+  bool on_device_ = false;
 };
 
 using any_view = basic_any_view<void>;
@@ -78,8 +86,8 @@ using any_const_view = basic_any_view<const void>;
 
 namespace detail {
 
-template <with_kernels, class Void, class Space>
-raw_view erase_type(const basic_any_view<Void, Space>& view) {
+template <with_kernels, class Void>
+raw_view erase_type(const basic_any_view<Void>& view) {
   return raw_view_of(view);
 }
 

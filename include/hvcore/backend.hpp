@@ -43,6 +43,8 @@ struct backend_properties {
   threading threads = threading::background;
   /// The host has more ranks than cores for them, so waits give way instead of spinning.
   bool crowded = false;
+  /// A transfer can end with an exception if a rank has left.
+  bool abandons_transfers = true;
   /// Fusion gathers at most this many bytes, and longer reductions and broadcasts are cut to it.
   std::size_t transfer_size = std::size_t{4} << 20;
   /// A tensor up to this size is worth copying in order to share a transfer.
@@ -156,6 +158,11 @@ concept segment_reducing_backend =
       b.allreduce(how, segments);
       b.reducescatter(how, shards, output);
     };
+
+/// Throws if another rank has died or failed, though no exchange is under way; never blocks. A GPU
+/// backend built on this one calls it while it waits for the GPU, also to let messages progress.
+template <class B>
+concept watchful_backend = backend<B> && requires(B b) { b.check_peers(); };
 
 /// This rank's part of memory that all ranks allocated together.
 struct shared_block {

@@ -13,6 +13,7 @@
 
 #include <hvcore/backend.hpp>
 #include <hvcore/engine/timeline/start.hpp>
+#include <hvcore/front/arguments.hpp>
 #include <hvcore/front/calls.hpp>
 #include <hvcore/front/membership.hpp>
 #include <hvcore/front/sources.hpp>
@@ -32,9 +33,13 @@ template <backend Backend>
 class communicator {
   template <class T>
   using value_t = std::remove_cv_t<T>;
+  using as = detail::arguments<Backend>;
 
  public:
   using backend_type = Backend;
+
+  /// Where fusion buffers are unless one asks otherwise. Tensors in host_space always work.
+  using space = std::conditional_t<detail::device_backend<Backend>, cuda_space, host_space>;
 
   /// Connects to the other ranks, all of which must construct theirs.
   communicator()
@@ -74,6 +79,14 @@ class communicator {
   [[nodiscard]] int local_size() const { return engine().place().local_size; }
   [[nodiscard]] int cross_rank() const { return engine().place().cross_rank; }
   [[nodiscard]] int cross_size() const { return engine().place().cross_size; }
+
+  /// The CUDA device that this rank's tensors in cuda_space must be on.
+  [[nodiscard]] int device() const
+    requires detail::device_backend<Backend>
+  {
+    return engine().gpu()->ordinal();
+  }
+
   [[nodiscard]] const config& settings() const { return engine().settings(); }
   [[nodiscard]] statistics stats() const { return engine().stats(); }
 
@@ -89,156 +102,160 @@ class communicator {
 
   template <class T, class Space>
   void allreduce(const tensor_view<T, Space>& tensor, const allreduce_options& options = {}) {
-    run(detail::calls::allreduce(detail::calls::reduced_in_place(tensor), options));
+    run(detail::calls::allreduce(as::reduced_in_place(tensor), options));
   }
 
   template <class T, class Space>
   request allreduce_async(const tensor_view<T, Space>& tensor,
                           const allreduce_options& options = {}) {
-    return start(detail::calls::allreduce(detail::calls::reduced_in_place(tensor), options));
+    return start(detail::calls::allreduce(as::reduced_in_place(tensor), options));
   }
 
   template <class In, class InSpace, class Out, class OutSpace>
   void allreduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
                  const allreduce_options& options = {}) {
-    run(detail::calls::allreduce(input, output, options));
+    run(detail::calls::into(as::output_for(input, output),
+                            detail::calls::allreduce(as::reduced_input(input), options)));
   }
 
   template <class In, class InSpace, class Out, class OutSpace>
   request allreduce_async(const tensor_view<In, InSpace>& input,
                           const tensor_view<Out, OutSpace>& output,
                           const allreduce_options& options = {}) {
-    return start(detail::calls::allreduce(input, output, options));
+    return start(detail::calls::into(as::output_for(input, output),
+                                     detail::calls::allreduce(as::reduced_input(input), options)));
   }
 
   // ---- reduce: only the root gets it; the other ranks' tensors and outputs are left alone ----
 
   template <class T, class Space>
   void reduce(const tensor_view<T, Space>& tensor, const reduce_options& options = {}) {
-    run(detail::calls::reduce(detail::calls::reduced_in_place(tensor), options));
+    run(detail::calls::reduce(as::reduced_in_place(tensor), options));
   }
 
   template <class T, class Space>
   request reduce_async(const tensor_view<T, Space>& tensor, const reduce_options& options = {}) {
-    return start(detail::calls::reduce(detail::calls::reduced_in_place(tensor), options));
+    return start(detail::calls::reduce(as::reduced_in_place(tensor), options));
   }
 
   template <class In, class InSpace, class Out, class OutSpace>
   void reduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
               const reduce_options& options = {}) {
-    run(detail::calls::reduce(input, output, options));
+    run(detail::calls::into(as::output_for(input, output),
+                            detail::calls::reduce(as::reduced_input(input), options)));
   }
 
   template <class In, class InSpace, class Out, class OutSpace>
   request reduce_async(const tensor_view<In, InSpace>& input,
                        const tensor_view<Out, OutSpace>& output,
                        const reduce_options& options = {}) {
-    return start(detail::calls::reduce(input, output, options));
+    return start(detail::calls::into(as::output_for(input, output),
+                                     detail::calls::reduce(as::reduced_input(input), options)));
   }
 
   // ---- reducescatter: each rank gets the rows of it that shard_rows() gives ----
 
   template <class T, class Space>
-  [[nodiscard]] tensor<value_t<T>> reducescatter(const tensor_view<T, Space>& input,
-                                                 const reducescatter_options& options = {}) {
-    return run(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
-               detail::tensor_source<value_t<T>>());
+  [[nodiscard]] tensor<value_t<T>, Space> reducescatter(const tensor_view<T, Space>& input,
+                                                        const reducescatter_options& options = {}) {
+    return run(detail::calls::reducescatter(as::reduced_input(input), options),
+               detail::tensor_source<value_t<T>, Space>());
   }
 
   template <class T, class Space>
-  basic_request<tensor<value_t<T>>> reducescatter_async(const tensor_view<T, Space>& input,
-                                                        const reducescatter_options& options = {}) {
-    return start(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
-                 detail::tensor_source<value_t<T>>());
+  basic_request<tensor<value_t<T>, Space>> reducescatter_async(
+      const tensor_view<T, Space>& input, const reducescatter_options& options = {}) {
+    return start(detail::calls::reducescatter(as::reduced_input(input), options),
+                 detail::tensor_source<value_t<T>, Space>());
   }
 
-  template <class T, class Space, output_for<value_t<T>> Output>
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
   void reducescatter(const tensor_view<T, Space>& input, Output output,
                      const reducescatter_options& options = {}) {
-    run(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
-        detail::output_source<value_t<T>, Output>(std::move(output)));
+    run(detail::calls::reducescatter(as::reduced_input(input), options),
+        detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
-  template <class T, class Space, output_for<value_t<T>> Output>
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
   request reducescatter_async(const tensor_view<T, Space>& input, Output output,
                               const reducescatter_options& options = {}) {
-    return start(detail::calls::reducescatter(detail::calls::reduced_input(input), options),
-                 detail::output_source<value_t<T>, Output>(std::move(output)));
+    return start(detail::calls::reducescatter(as::reduced_input(input), options),
+                 detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
   // ---- broadcast: every rank gets the root's tensor ----
 
   template <class T, class Space>
   void broadcast(const tensor_view<T, Space>& tensor, const broadcast_options& options = {}) {
-    run(detail::calls::broadcast(tensor, options));
+    run(detail::calls::broadcast(as::in_place(tensor), options));
   }
 
   template <class T, class Space>
   request broadcast_async(const tensor_view<T, Space>& tensor,
                           const broadcast_options& options = {}) {
-    return start(detail::calls::broadcast(tensor, options));
+    return start(detail::calls::broadcast(as::in_place(tensor), options));
   }
 
   // ---- allgather: every rank gets all ranks' rows, in rank order; their numbers may differ ----
 
   template <class T, class Space>
-  [[nodiscard]] tensor<value_t<T>> allgather(const tensor_view<T, Space>& input,
-                                             const allgather_options& options = {}) {
-    return run(detail::calls::allgather(detail::calls::input(input), options),
-               detail::tensor_source<value_t<T>>());
+  [[nodiscard]] tensor<value_t<T>, Space> allgather(const tensor_view<T, Space>& input,
+                                                    const allgather_options& options = {}) {
+    return run(detail::calls::allgather(as::input(input), options),
+               detail::tensor_source<value_t<T>, Space>());
   }
 
   template <class T, class Space>
-  basic_request<tensor<value_t<T>>> allgather_async(const tensor_view<T, Space>& input,
-                                                    const allgather_options& options = {}) {
-    return start(detail::calls::allgather(detail::calls::input(input), options),
-                 detail::tensor_source<value_t<T>>());
+  basic_request<tensor<value_t<T>, Space>> allgather_async(const tensor_view<T, Space>& input,
+                                                           const allgather_options& options = {}) {
+    return start(detail::calls::allgather(as::input(input), options),
+                 detail::tensor_source<value_t<T>, Space>());
   }
 
-  template <class T, class Space, output_for<value_t<T>> Output>
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
   void allgather(const tensor_view<T, Space>& input, Output output,
                  const allgather_options& options = {}) {
-    run(detail::calls::allgather(detail::calls::input(input), options),
-        detail::output_source<value_t<T>, Output>(std::move(output)));
+    run(detail::calls::allgather(as::input(input), options),
+        detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
-  template <class T, class Space, output_for<value_t<T>> Output>
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
   request allgather_async(const tensor_view<T, Space>& input, Output output,
                           const allgather_options& options = {}) {
-    return start(detail::calls::allgather(detail::calls::input(input), options),
-                 detail::output_source<value_t<T>, Output>(std::move(output)));
+    return start(detail::calls::allgather(as::input(input), options),
+                 detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
   // ---- alltoall: each rank sends consecutive rows to each rank ----
 
   template <class T, class Space>
-  [[nodiscard]] alltoall_result<value_t<T>> alltoall(const tensor_view<T, Space>& input,
-                                                     const alltoall_options& options = {}) {
-    return run(detail::calls::alltoall(detail::calls::input(input), options),
-               detail::alltoall_source<value_t<T>>());
+  [[nodiscard]] alltoall_result<value_t<T>, Space> alltoall(const tensor_view<T, Space>& input,
+                                                            const alltoall_options& options = {}) {
+    return run(detail::calls::alltoall(as::input(input), options),
+               detail::alltoall_source<value_t<T>, Space>());
   }
 
   template <class T, class Space>
-  basic_request<alltoall_result<value_t<T>>> alltoall_async(const tensor_view<T, Space>& input,
-                                                            const alltoall_options& options = {}) {
-    return start(detail::calls::alltoall(detail::calls::input(input), options),
-                 detail::alltoall_source<value_t<T>>());
+  basic_request<alltoall_result<value_t<T>, Space>> alltoall_async(
+      const tensor_view<T, Space>& input, const alltoall_options& options = {}) {
+    return start(detail::calls::alltoall(as::input(input), options),
+                 detail::alltoall_source<value_t<T>, Space>());
   }
 
   /// Returns how many rows came from each rank.
-  template <class T, class Space, output_for<value_t<T>> Output>
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
   std::vector<std::size_t> alltoall(const tensor_view<T, Space>& input, Output output,
                                     const alltoall_options& options = {}) {
-    return run(detail::calls::alltoall(detail::calls::input(input), options),
-               detail::splits_source<value_t<T>, Output>(std::move(output)));
+    return run(detail::calls::alltoall(as::input(input), options),
+               detail::splits_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
-  template <class T, class Space, output_for<value_t<T>> Output>
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
   basic_request<std::vector<std::size_t>> alltoall_async(const tensor_view<T, Space>& input,
                                                          Output output,
                                                          const alltoall_options& options = {}) {
-    return start(detail::calls::alltoall(detail::calls::input(input), options),
-                 detail::splits_source<value_t<T>, Output>(std::move(output)));
+    return start(detail::calls::alltoall(as::input(input), options),
+                 detail::splits_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
   // ---- Groups: tensors of any types under one name, matched together and by position ----
@@ -313,20 +330,20 @@ class communicator {
 
   // ---- sparse_allreduce: the sum or average of tensors of which each rank has a few rows ----
 
-  template <std::integral Index, class T>
-  [[nodiscard]] sparse_rows<value_t<Index>, value_t<T>> sparse_allreduce(
-      const tensor_view<Index>& indices, const tensor_view<T>& rows,
+  template <std::integral Index, class T, class Space>
+  [[nodiscard]] sparse_rows<value_t<Index>, value_t<T>, Space> sparse_allreduce(
+      const tensor_view<Index, Space>& indices, const tensor_view<T, Space>& rows,
       const sparse_allreduce_options& options = {}) {
-    return run(detail::sparse_call(indices, rows, options).get(),
-               detail::sparse_source<value_t<Index>, value_t<T>>(options));
+    return run(detail::sparse_call(as::input(indices), as::reduced_input(rows), options).get(),
+               detail::sparse_source<value_t<Index>, value_t<T>, Space>(options));
   }
 
-  template <std::integral Index, class T>
-  basic_request<sparse_rows<value_t<Index>, value_t<T>>> sparse_allreduce_async(
-      const tensor_view<Index>& indices, const tensor_view<T>& rows,
+  template <std::integral Index, class T, class Space>
+  basic_request<sparse_rows<value_t<Index>, value_t<T>, Space>> sparse_allreduce_async(
+      const tensor_view<Index, Space>& indices, const tensor_view<T, Space>& rows,
       const sparse_allreduce_options& options = {}) {
-    return start(detail::sparse_call(indices, rows, options).get(),
-                 detail::sparse_source<value_t<Index>, value_t<T>>(options));
+    return start(detail::sparse_call(as::input(indices), as::reduced_input(rows), options).get(),
+                 detail::sparse_source<value_t<Index>, value_t<T>, Space>(options));
   }
 
   // ---- Byte strings, whose lengths only their senders know ----
@@ -382,14 +399,21 @@ class communicator {
   // ---- Set-up: collective, and matched like any other call ----
 
   /// Every rank asks for the same number of bytes. Throws resource_error if any cannot have them.
-  [[nodiscard]] fusion_buffer<> make_fusion_buffer(std::size_t bytes,
-                                                   const call_options& options = {}) {
+  template <class Space = space>
+  [[nodiscard]] fusion_buffer<Space> make_fusion_buffer(std::size_t bytes,
+                                                        const call_options& options = {}) {
+    static_assert(detail::serves<Backend, Space>,
+                  "hvcore: this backend cannot use that memory space");
+    constexpr bool on_device = detail::is_device_space<Space>;
     auto block = std::make_shared<shared_block>();
     detail::text details;
     detail::write_property(details, "size", detail::concat({bytes}));
+    detail::write_property(details, "its space", detail::space_name(on_device));
     set_up(detail::calls::without_tensors(detail::collective::make_fusion_buffer, options, details),
            [&](detail::transfer_context& context) {
-             detail::succeed_or_fail_together(context, [&] { *block = link().allocate(bytes); });
+             detail::succeed_or_fail_together(context, [&] {
+               *block = on_device ? context.gpu->allocate_shared(bytes) : link().allocate(bytes);
+             });
              engine_->add_fusion_buffer(block, bytes);
            });
     return {std::shared_ptr<std::byte>(block, block->memory.get()), bytes};

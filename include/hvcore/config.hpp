@@ -1,8 +1,12 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <chrono>
 #include <cstddef>
+#include <cstring>
 #include <string>
+#include <string_view>
 
 #include <hvcore/error.hpp>
 #include <hvcore/limits.hpp>
@@ -85,6 +89,23 @@ namespace detail::defaults {
   return static_cast<log_level>(static_cast<int>(choice));
 }
 
+/// The first variable that looks like one of these but is not, or nothing.
+[[gnu::cold]] inline std::string_view unknown_variable() {
+  constexpr std::string_view prefix = "HVCORE_";
+  constexpr std::string_view known =
+      " FUSION_THRESHOLD CHUNK_SIZE CACHE_CAPACITY MAX_PENDING STALL_WARNING TIMEOUT START_TIMEOUT"
+      " BACKGROUND_THREAD BACKGROUND_DELAY AVERAGE_OVER_JOINED TIMELINE LOG_LEVEL RANK SIZE JOB"
+      " ROOT DIR ";  // CMake's, for finding the package.
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view name(*entry, std::strcspn(*entry, "="));
+    if (name.starts_with(prefix) &&
+        known.find(concat({" ", name.substr(prefix.size()), " "})) == std::string_view::npos) {
+      return name;
+    }
+  }
+  return {};
+}
+
 }  // namespace detail::defaults
 
 /// The settings of a communicator. A field that is not given takes its value from the environment;
@@ -124,7 +145,7 @@ struct config {
   std::string timeline = detail::defaults::timeline();
 
   /// Lines below this level are dropped.
-  log_level log_threshold = detail::defaults::log_threshold();
+  hvcore::log_level log_level = detail::defaults::log_threshold();
 
   /// Where log lines go; standard error if empty.
   log_sink log{};

@@ -98,6 +98,14 @@ struct failure {
     return caught;
   }
 
+  [[gnu::cold]] static failure of(const std::exception_ptr& thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (...) {
+      return current();
+    }
+  }
+
   [[noreturn, gnu::cold]] void raise() const {
     switch (kind) {
       case category::usage:

@@ -1,4 +1,5 @@
 // The options of each collective. Every field has a default; give those you need, in order.
+// `stream` is the one that produces a tensor in cuda_space; host tensors ignore it.
 #pragma once
 
 #include <array>
@@ -10,6 +11,7 @@
 
 #include <hvcore/compression.hpp>
 #include <hvcore/reduction.hpp>
+#include <hvcore/space.hpp>
 
 namespace hvcore {
 
@@ -69,6 +71,7 @@ struct allreduce_options {
   double prescale = 1;
   double postscale = 1;
   detail::compression_choice compression{};  ///< A `hvcore::compression`.
+  cuda_stream stream = nullptr;
 };
 
 struct reduce_options {
@@ -77,6 +80,7 @@ struct reduce_options {
   double prescale = 1;
   double postscale = 1;
   int root = 0;
+  cuda_stream stream = nullptr;
 };
 
 struct reducescatter_options {
@@ -84,6 +88,7 @@ struct reducescatter_options {
   reduce_op op = reduce_op::sum;
   double prescale = 1;
   double postscale = 1;
+  cuda_stream stream = nullptr;
 };
 
 /// `op` is sum or average.
@@ -92,21 +97,25 @@ struct sparse_allreduce_options {
   reduce_op op = reduce_op::sum;
   double prescale = 1;
   double postscale = 1;
+  cuda_stream stream = nullptr;
 };
 
 struct broadcast_options {
   call_name name{};
   int root = 0;
+  cuda_stream stream = nullptr;
 };
 
 struct allgather_options {
   call_name name{};
+  cuda_stream stream = nullptr;
 };
 
 struct alltoall_options {
   call_name name{};
   /// How many consecutive rows go to each rank. Empty means equal parts.
   std::vector<std::size_t> splits{};
+  cuda_stream stream = nullptr;
 };
 
 }  // namespace hvcore

@@ -25,7 +25,8 @@ class result_source : public result_sink {
 
 /// A collective in progress, which will yield a `Result`. Move-only; use it from one thread at a
 /// time. Its tensors must stay alive and untouched, and its name stays taken, until wait() returns,
-/// test() returns true, or it is destroyed. It may outlive its communicator.
+/// test() returns true, or it is destroyed. It may outlive its communicator, whose end fails it if
+/// it is still pending.
 template <class Result>
 class [[nodiscard]] basic_request {
  public:
@@ -56,14 +57,18 @@ class [[nodiscard]] basic_request {
   /// Waits for the collective and returns its result, or throws its error. A result can be taken
   /// once; an error is thrown every time.
   Result wait() {
-    finish();
-    if constexpr (!std::is_void_v<Result>) {
-      if (!source_) {
-        detail::raise<usage_error>({"the request has no result, or it has been taken"});
-      }
-      const auto source = std::move(source_);
-      return source->take();
+    finish(nullptr);
+    return take();
+  }
+
+  /// As wait(), but for tensors in cuda_space it returns once the work is queued on the GPU, and
+  /// makes `consumer` wait for the rest. Until then the tensors belong to that stream.
+  Result wait(cuda_stream consumer) {
+    finish(source_ && source_->reads_outputs ? nullptr : &consumer);
+    if (source_) {
+      source_->stream = consumer;
     }
+    return take();
   }
 
   /// Whether the collective has finished; throws its error if it has failed. It never waits for
@@ -72,7 +77,7 @@ class [[nodiscard]] basic_request {
     if (operation_ != nullptr && !engine_->test(*operation_)) {
       return false;
     }
-    finish();
+    finish(nullptr);
     return true;
   }
 
@@ -84,11 +89,20 @@ class [[nodiscard]] basic_request {
     std::swap(failure_, other.failure_);
   }
 
-  void finish() {
+  Result take() {
+    if constexpr (!std::is_void_v<Result>) {
+      if (!source_) {
+        detail::raise<usage_error>({"the request has no result, or it has been taken"});
+      }
+      const auto source = std::move(source_);
+      return source->take();
+    }
+  }
+
+  void finish(const cuda_stream* consumer) {
     if (operation_ != nullptr) {
-      failure_ = engine_->wait(*operation_);
+      failure_ = engine_->wait(*operation_, consumer);
       operation_ = nullptr;
-      engine_.reset();
     }
     if (failure_) {
       failure_->raise();
@@ -105,5 +119,22 @@ class [[nodiscard]] basic_request {
 };
 
 using request = basic_request<void>;
+
+/// Waits for every request in a range, and then throws the first error. Unlike a loop of wait(), it
+/// leaves none pending while that propagates, so a mismatch_error never ends the communicator.
+template <class Requests>
+void wait_all(Requests& requests) {
+  std::exception_ptr first;
+  for (auto& each : requests) {
+    try {
+      each.wait();
+    } catch (...) {
+      first = first ? first : std::current_exception();
+    }
+  }
+  if (first) {
+    std::rethrow_exception(first);
+  }
+}
 
 }  // namespace hvcore

@@ -8,17 +8,17 @@
 
 namespace hvcore {
 
-template <class T>
+template <class T, class Space = host_space>
 struct alltoall_result {
-  tensor<T> values;                 ///< The rows from rank 0, then those from rank 1, and so on.
+  tensor<T, Space> values;          ///< The rows from rank 0, then those from rank 1, and so on.
   std::vector<std::size_t> splits;  ///< How many came from each rank.
 };
 
 /// Some rows of a larger tensor.
-template <class Index, class T>
+template <class Index, class T, class Space = host_space>
 struct sparse_rows {
-  std::vector<Index> indices;  ///< Ascending, each once.
-  tensor<T> rows;              ///< One for each index.
+  tensor<Index, Space> indices;  ///< Ascending, each once.
+  tensor<T, Space> rows;         ///< One for each index.
 };
 
 }  // namespace hvcore

@@ -73,7 +73,12 @@ class spawner {
   [[gnu::cold]] void run_threads() {
     lean_vector<joining_thread> threads;
     for (int rank = 0; rank < size_; ++rank) {
-      threads.push_back(joining_thread([this, rank] { run_rank(rank); }));
+      threads.push_back(joining_thread([this, rank] {
+        const shm_group own{rank, size_, job_};
+        group_of_this_thread = &own;
+        run_rank(rank);
+        group_of_this_thread = nullptr;
+      }));
     }
   }
 
@@ -106,7 +111,8 @@ class spawner {
       }
       // A rank that is killed cannot wake this process, nor can one that is on its way out.
       board_.sleep(ended, std::chrono::milliseconds(leaving_ ? 1 : 100));
-    } while (!board_.anyone_failed() || clock::now() - last_all_well < options_.grace);
+    } while (!board_.anyone_failed() ||
+             clock::now() - last_all_well < options_.grace * (board_.awaits_a_reason() ? 10 : 1));
   }
 
   /// Returns how many children have ended.
@@ -120,7 +126,8 @@ class spawner {
         continue;
       }
       ++ended;
-      if (child.status() != 0) {
+      const bool is_known = child.status() != child_process::unknown_status;
+      if (is_known ? child.status() != 0 : !board_.has_ended(rank)) {
         board_.record(
             rank, make_failure(failure::category::backend, -1, {describe_exit(child.status())}));
       }
@@ -129,6 +136,9 @@ class spawner {
   }
 
   [[gnu::cold]] static text describe_exit(int status) {
+    if (status == child_process::unknown_status) {
+      return "it ended in the middle of its work";
+    }
     if (WIFSIGNALED(status)) {
       const char* name = ::strsignal(WTERMSIG(status));  // NOLINT(concurrency-mt-unsafe)
       return concat({"it was killed by signal ", WTERMSIG(status), " (", name, ")"});

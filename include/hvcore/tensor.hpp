@@ -1,73 +1,117 @@
 // Owning tensors: the results of collectives whose size is known only once the ranks have met.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <utility>
 
 #include <hvcore/element.hpp>
 #include <hvcore/error.hpp>
 #include <hvcore/support/buffer.hpp>
+#include <hvcore/support/owned.hpp>
 #include <hvcore/tensor_view.hpp>
 
 namespace hvcore {
+namespace detail {
 
-/// Contiguous host memory whose element type is known at run time. Move-only.
+/// GPU memory that is freed in the order of a stream.
+class device_memory {
+ public:
+  device_memory() = default;
+  device_memory(const device_memory&) = delete;
+  device_memory& operator=(const device_memory&) = delete;
+  virtual ~device_memory() = default;
+
+  [[nodiscard]] virtual std::byte* get() const = 0;
+  virtual void free_on(cuda_stream stream) = 0;
+};
+
+}  // namespace detail
+
+/// Contiguous memory whose element type and space are known at run time. Move-only.
 class any_tensor {
  public:
   any_tensor() = default;
 
-  /// The elements are uninitialised.
+  /// Uninitialised elements in host memory.
   any_tensor(element_info element, const shape& extents)
       : element_(element),
         layout_(extents, element.size),
-        memory_(layout_.count() * element.size) {}
+        host_memory_(layout_.count() * element.size) {}
+
+  /// For communicators.
+  any_tensor(element_info element, const shape& extents,
+             detail::owned<detail::device_memory> memory)
+      : element_(element), layout_(extents, element.size), device_memory_(std::move(memory)) {}
 
   any_tensor(any_tensor&& other) noexcept { *this = std::move(other); }
 
   any_tensor& operator=(any_tensor&& other) noexcept {
     element_ = other.element_;
     layout_ = std::exchange(other.layout_, {});
-    memory_ = std::move(other.memory_);
+    host_memory_ = std::move(other.host_memory_);
+    device_memory_ = std::move(other.device_memory_);
     return *this;
   }
 
   [[nodiscard]] element_info element() const { return element_; }
+  [[nodiscard]] bool on_device() const { return static_cast<bool>(device_memory_); }
   [[nodiscard]] const shape& extents() const { return layout_.extents(); }
   [[nodiscard]] std::size_t size() const { return layout_.count(); }
-  [[nodiscard]] void* data() { return memory_.get(); }
-  [[nodiscard]] const void* data() const { return memory_.get(); }
+  [[nodiscard]] void* data() { return memory(); }
+  [[nodiscard]] const void* data() const { return memory(); }
 
-  /// Throws usage_error unless the elements are `T`s.
-  template <class T>
-  [[nodiscard]] tensor_view<T> view() & {
-    check_holds(element_of<T>);
+  /// Throws usage_error unless the elements are `T`s in `Space`.
+  template <class T, class Space = host_space>
+  [[nodiscard]] tensor_view<T, Space> view() & {
+    check_holds(element_of<T>, detail::is_device_space<Space>);
     return {static_cast<T*>(data()), extents()};
   }
 
-  template <class T>
-  [[nodiscard]] tensor_view<const T> view() const& {
-    check_holds(element_of<T>);
+  template <class T, class Space = host_space>
+  [[nodiscard]] tensor_view<const T, Space> view() const& {
+    check_holds(element_of<T>, detail::is_device_space<Space>);
     return {static_cast<const T*>(data()), extents()};
   }
 
+  /// GPU memory is freed behind the work that `stream` holds when the tensor is destroyed. The
+  /// stream must outlive the tensor.
+  void free_on(cuda_stream stream) {
+    if (device_memory_) {
+      device_memory_->free_on(stream);
+    }
+  }
+
  private:
-  void check_holds(element_info wanted) const {
+  friend const detail::layout& layout_of(const any_tensor& tensor) { return tensor.layout_; }
+
+  [[nodiscard]] std::byte* memory() const {
+    return device_memory_ ? device_memory_->get() : host_memory_.get();
+  }
+
+  void check_holds(element_info wanted, bool wanted_on_device) const {
     if (wanted != element_) {
       detail::raise<usage_error>(
           {"the tensor holds ", to_string(element_), ", not ", to_string(wanted)});
+    }
+    if (wanted_on_device != on_device()) {
+      detail::raise<usage_error>({"the tensor is in ", detail::space_name(on_device())});
     }
   }
 
   element_info element_;
   detail::layout layout_;
-  detail::aligned_memory memory_;
+  detail::aligned_memory host_memory_;
+  detail::owned<detail::device_memory> device_memory_;
 };
 
-/// Contiguous host memory with extents; a range of its elements in row-major order. Move-only.
-template <class T>
+/// Contiguous memory with extents. In host_space, a range of its elements in row-major order.
+/// Move-only.
+template <class T, class Space = host_space>
 class tensor {
   static_assert(alignof(T) <= detail::cache_line,
                 "hvcore: elements are aligned to 64 bytes at most");
+  static constexpr bool on_host = std::same_as<Space, host_space>;
 
  public:
   using value_type = T;
@@ -75,7 +119,15 @@ class tensor {
   tensor() = default;
 
   /// The elements are uninitialised.
-  explicit tensor(const shape& extents) : storage_(element_of<T>, extents) {}
+  explicit tensor(const shape& extents)
+    requires on_host
+      : storage_(element_of<T>, extents) {}
+
+  /// Throws usage_error unless the elements are `T`s in `Space`.
+  explicit tensor(any_tensor&& untyped) {
+    static_cast<void>(untyped.view<T, Space>());
+    storage_ = std::move(untyped);
+  }
 
   [[nodiscard]] const shape& extents() const { return storage_.extents(); }
   [[nodiscard]] std::size_t extent(std::size_t dimension) const { return extents()[dimension]; }
@@ -84,15 +136,20 @@ class tensor {
 
   [[nodiscard]] T* data() { return static_cast<T*>(storage_.data()); }
   [[nodiscard]] const T* data() const { return static_cast<const T*>(storage_.data()); }
-  [[nodiscard]] T* begin() { return data(); }
-  [[nodiscard]] const T* begin() const { return data(); }
-  [[nodiscard]] T* end() { return data() + size(); }
-  [[nodiscard]] const T* end() const { return data() + size(); }
-  T& operator[](std::size_t index) { return data()[index]; }
-  const T& operator[](std::size_t index) const { return data()[index]; }
+  [[nodiscard]] tensor_view<T, Space> view() & { return {data(), extents()}; }
+  [[nodiscard]] tensor_view<const T, Space> view() const& { return {data(), extents()}; }
 
-  [[nodiscard]] tensor_view<T> view() & { return {data(), extents()}; }
-  [[nodiscard]] tensor_view<const T> view() const& { return {data(), extents()}; }
+  /// See any_tensor::free_on().
+  void free_on(cuda_stream stream) { storage_.free_on(stream); }
+
+  // clang-format off
+  [[nodiscard]] T* begin() requires on_host { return data(); }
+  [[nodiscard]] const T* begin() const requires on_host { return data(); }
+  [[nodiscard]] T* end() requires on_host { return data() + size(); }
+  [[nodiscard]] const T* end() const requires on_host { return data() + size(); }
+  T& operator[](std::size_t index) requires on_host { return data()[index]; }
+  const T& operator[](std::size_t index) const requires on_host { return data()[index]; }
+  // clang-format on
 
  private:
   any_tensor storage_;

@@ -6,11 +6,9 @@
 #include <type_traits>
 
 #include <hvcore/shape.hpp>
+#include <hvcore/space.hpp>
 
 namespace hvcore {
-
-/// Memory that the CPU can address.
-struct host_space {};
 
 namespace detail {
 

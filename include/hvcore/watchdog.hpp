@@ -51,7 +51,7 @@ class watchdog {
   friend class detail::engine;
 
   [[gnu::cold]] explicit watchdog(const config& settings)
-      : log_(settings.log_threshold, settings.log),
+      : log_(settings.log_level, settings.log),
         warning_(settings.stall_warning),
         timeout_(settings.timeout),
         start_timeout_(settings.start_timeout) {

@@ -26,7 +26,7 @@ void any_order_from_two_threads(Comm& comm) {
     std::shuffle(order.begin(), order.end(), random);
     const auto submit_and_check = [&](std::span<const std::size_t> share) {
       std::vector<tensor<float>> values;
-      std::vector<hvcore::request> requests;
+      std::vector<request_of<Comm>> requests;
       for (const std::size_t id : share) {
         // A tenth of the names change shape from step to step.
         const std::size_t count = 1 + id * 7 % 300 + (id % 10 == 0 ? step : 0);
@@ -49,7 +49,7 @@ template <class Comm>
 void polling_makes_progress(Comm& comm) {
   const data_set<float> data{1};
   tensor<float> values = data.input(comm.rank(), 5003);
-  hvcore::request request = comm.allreduce_async(values.view());
+  request_of<Comm> request = comm.allreduce_async(values.view());
   while (!request.test()) {
     std::this_thread::yield();
   }
@@ -85,7 +85,7 @@ void small_tensors_fuse(Comm& comm) {
   const data_set<float> data{4};
   std::vector<tensor<float>> values;
   std::vector<tensor<float>> results;
-  std::vector<hvcore::request> requests;
+  std::vector<request_of<Comm>> requests;
   const hvcore::statistics before = comm.stats();
   const auto next = [&](std::size_t count) {
     results.emplace_back(count);
@@ -101,7 +101,7 @@ void small_tensors_fuse(Comm& comm) {
     requests.push_back(
         comm.reducescatter_async(whole, results.back().view(), {.name = numbered("s", i)}));
   }
-  for (hvcore::request& request : requests) {
+  for (request_of<Comm>& request : requests) {
     request.wait();
   }
   for (std::size_t i = 0; i < values.size(); i += 4) {
@@ -234,7 +234,7 @@ template <class Comm>
 void a_name_in_flight_is_taken(Comm& comm) {
   std::vector<float> values(4, 1);
   std::vector<float> others(4, 1);
-  hvcore::request first = comm.allreduce_async(tensor_view(values), {.name = "twice"});
+  request_of<Comm> first = comm.allreduce_async(tensor_view(values), {.name = "twice"});
   comm.barrier();  // Even a request that has finished holds its name until it is waited for.
   expect_error<hvcore::usage_error>([&] { comm.allreduce(tensor_view(others), {.name = "twice"}); },
                                     {"'twice'", "already in flight"});

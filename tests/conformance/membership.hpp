@@ -22,7 +22,7 @@ void join_epoch_after_epoch(Comm& comm) {
 
       std::vector<tensor<float>> floats;
       std::vector<tensor<std::int32_t>> integers;
-      std::vector<hvcore::request> requests;
+      std::vector<request_of<Comm>> requests;
       for (std::size_t i = 0; i < tensors / 2; ++i) {
         const reduce_op op = elementwise_ops[i % elementwise_ops.size()];
         floats.push_back(data_set<float>{i, op}.input(comm.rank(), 1 + 40 * i));
@@ -93,11 +93,11 @@ void calls_around_a_join(Comm& comm) {
   int own = comm.rank();
   int later = 1;
   // What is pending at a join still counts; what follows it waits for it.
-  hvcore::request before = comm.allreduce_async(tensor_view(&shared, {}), {.name = "shared"});
-  hvcore::request alone =
+  request_of<Comm> before = comm.allreduce_async(tensor_view(&shared, {}), {.name = "shared"});
+  request_of<Comm> alone =
       comm.allreduce_async(tensor_view(&own, {}), {.name = numbered("own", comm.rank())});
   auto joined = comm.join_async();
-  hvcore::request after = comm.allreduce_async(tensor_view(&later, {}));
+  request_of<Comm> after = comm.allreduce_async(tensor_view(&later, {}));
   after.wait();
   expect(joined.test() && before.test() && alone.test());
   expect(shared == comm.size() && later == comm.size() && own == comm.rank());
@@ -105,6 +105,21 @@ void calls_around_a_join(Comm& comm) {
   const int own_last = last;
   comm.broadcast(tensor_view(&last, {}));
   expect_equal(own_last, last);
+}
+
+template <class Comm>
+void a_retry_after_a_refusal_precedes_a_join(Comm& comm) {
+  int value = 1;
+  const tensor_view view(&value, {});
+  if (comm.rank() == 0) {
+    expect_error<hvcore::usage_error>([&] { comm.broadcast(view, {.name = "x", .root = -1}); });
+  } else {
+    expect_error<hvcore::mismatch_error>([&] { comm.broadcast(view, {.name = "x"}); });
+  }
+  auto retry = comm.allreduce_async(view, {.name = "x"});
+  comm.join();
+  retry.wait();
+  expect_equal(value, comm.size());
 }
 
 template <class Comm>
@@ -142,7 +157,7 @@ void overlapping_subgroups_are_independent(Comm& comm) {
   int b = comm.rank();
   // Rank 1 has a call pending on `left`, which rank 0 will not make until `right` and then the
   // whole group have finished theirs.
-  hvcore::request pending;
+  request_of<Comm> pending;
   if (comm.rank() == 1) {
     pending = left.allreduce_async(tensor_view(&a, {}), {.name = "x"});
   }

@@ -114,7 +114,7 @@ void fusion_buffers(Comm& comm) {
   }
   const tensor_view<float> result = buffer.template allocate<float>(counts.back());
   for (const reduce_op op : {reduce_op::average, reduce_op::min}) {
-    std::vector<hvcore::request> requests;
+    std::vector<request_of<Comm>> requests;
     for (std::size_t i = 0; i < views.size(); ++i) {
       data_set<float>{i, op}.write(comm.rank(), views[i]);
       requests.push_back(comm.allreduce_async(views[i], {.name = numbered("fused ", i), .op = op}));

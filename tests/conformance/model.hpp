@@ -29,6 +29,15 @@ using test::expect_equal;
 using test::expect_error;
 using test::where;
 
+/// A wrapper around a communicator may have requests of its own.
+template <class Comm, class Result>
+struct request_type {
+  using type = hvcore::basic_request<Result>;
+};
+
+template <class Comm, class Result = void>
+using request_of = typename request_type<Comm, Result>::type;
+
 inline std::uint64_t noise(std::uint64_t a, std::uint64_t b, std::uint64_t c) {
   std::uint64_t x = (a * 1'000'003 + b) * 0x2545f4914f6cdd1d + c * 0x9fb21c651e98df25 + 1;
   x = (x ^ (x >> 33)) * 0xff51afd7ed558ccd;

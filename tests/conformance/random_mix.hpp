@@ -157,8 +157,8 @@ class running_call {
   tensor<std::int64_t> values_;
   tensor<std::int64_t> result_;
   tensor<float> extra_;
-  hvcore::request request_;
-  hvcore::basic_request<std::vector<std::size_t>> splits_request_;
+  request_of<Comm> request_;
+  request_of<Comm, std::vector<std::size_t>> splits_request_;
 };
 
 /// A name mostly keeps its meaning, so that the cache is hit, and sometimes does not.

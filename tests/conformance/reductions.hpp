@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -304,7 +305,8 @@ void sparse_rows_add_up(Comm& comm) {
   const auto senders = static_cast<float>(wanted_indices.size());
   wanted_indices.push_back(1000);
   wanted.insert(wanted.end(), {11 * senders, 22 * senders});
-  expect(sum.indices == wanted_indices && mean.indices == wanted_indices);
+  expect(std::ranges::equal(sum.indices, wanted_indices));
+  expect(std::ranges::equal(mean.indices, wanted_indices));
   expect(sum.rows.extents() == shape{wanted_indices.size(), 2});
   expect_elements(sum.rows.view(), [&](std::size_t i) { return wanted[i]; });
   expect_elements(mean.rows.view(),

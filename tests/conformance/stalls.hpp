@@ -26,6 +26,8 @@ class stall_cases {
       different_names_are_both_shown();
       a_stall_is_found_amid_other_traffic();
       a_duplicate_name_explains_the_stall();
+      a_retry_after_a_refusal_can_stall_too();
+      leaving_in_mid_round_is_reported();
       leaving_is_reported("");
       leaving_is_reported("out of data");
       an_exception_does_not_wait_for_the_others();
@@ -101,7 +103,7 @@ class stall_cases {
   }
 
   void a_stall_is_found_amid_other_traffic() {
-    auto comm = connect({.timeout = 3 * brief, .log_threshold = hvcore::log_level::off});
+    auto comm = connect({.timeout = 3 * brief, .log_level = hvcore::log_level::off});
     const hvcore::request forgotten =
         comm.rank() == 0 ? comm.barrier_async({.name = "forgotten"}) : hvcore::request();
     const auto train_on = [&] {
@@ -124,6 +126,34 @@ class stall_cases {
                                           {"Rank 0 earlier refused", "already in flight"});
     }
     meet_();
+  }
+
+  void a_retry_after_a_refusal_can_stall_too() {
+    auto comm = connect({.timeout = brief});
+    if (comm.rank() == 0) {
+      expect_error<hvcore::usage_error>(
+          [&] { comm.broadcast(tensor_view<float>(), {.name = "w", .root = -1}); });
+      expect_error<hvcore::timeout_error>([&] { sum_named(comm, "w"); }, {"'w'"});
+    }
+    meet_();
+  }
+
+  void leaving_in_mid_round_is_reported() {
+    auto comm = connect();
+    std::vector<float> values(100'000);
+    hvcore::request request;
+    if (comm.rank() == 0) {
+      request = comm.allreduce_async(tensor_view(values));
+      expect(!request.test());
+      std::this_thread::sleep_for(brief / 10);
+      comm.shutdown();
+      expect_error<hvcore::usage_error>([&] { request.wait(); }, {"shut down"});
+    }
+    meet_();
+    if (comm.rank() != 0) {
+      expect_error<hvcore::peer_error>([&] { comm.allreduce(tensor_view(values)); },
+                                       {"rank 0 left"});
+    }
   }
 
   void leaving_is_reported(const char* reason) {

@@ -66,6 +66,7 @@ void run_suite(Comm& comm) {
       {"join, epoch after epoch", join_epoch_after_epoch},
       {"join and every collective", every_collective_with_a_joined_rank},
       {"calls around a join", calls_around_a_join},
+      {"a retry before a join", a_retry_after_a_refusal_precedes_a_join},
       {"split", split_by_color_and_key},
       {"overlapping subgroups", overlapping_subgroups_are_independent},
       {"random mix", random_mix},

@@ -6,10 +6,12 @@ set(properties PROPERTIES RUN_SERIAL TRUE LABELS mpi)
 
 foreach(scenario
     hvcore_owns_mpi application_owns_mpi application_finalizes_first borrowed_communicator
-    thread_single thread_funneled thread_serialized thread_multiple stalls)
+    thread_single thread_funneled thread_serialized thread_multiple stalls
+    shutdown_while_training)
   add_timed_test(mpi.${scenario} COMMAND ${launch_mpi} 3 ${program} ${scenario} ${properties})
 endforeach()
 
+add_timed_test(mpi.foreign_launcher COMMAND ${launch_mpi} 1 ${program} foreign_launcher ${properties})
 add_timed_test(mpi.huge COMMAND ${launch_mpi} 2 ${program} huge
   PROPERTIES LABELS mpi ${huge_test_properties})
 

@@ -16,6 +16,7 @@
 
 #include "conformance/huge.hpp"
 #include "conformance/stalls.hpp"
+#include "support/scoped_environment.hpp"
 
 namespace {
 
@@ -129,6 +130,33 @@ void stalls() {
   conformance::stall_cases(connect, [&] { aside.barrier(); }).run();
 }
 
+/// As a handler of preemption would do it.
+void shutdown_while_training() {
+  std::vector<float> values(50'000);
+  for (int trial = 0; trial < 60; ++trial) {
+    communicator comm;
+    const auto stopper = std::async(std::launch::async, [&] {
+      if (comm.rank() == 1) {
+        std::this_thread::sleep_for(std::chrono::microseconds(trial * 37));
+        comm.shutdown("preempted");
+      }
+    });
+    const auto train = [&] {
+      while (true) {
+        comm.allreduce(tensor_view(values));
+      }
+    };
+    expect_error<hvcore::error>(train, {"preempted"});
+    stopper.wait();
+  }
+}
+
+void foreign_launcher() {
+  const own_mpi mpi;
+  const scoped_environment launcher{{"OMPI_COMM_WORLD_SIZE", "2"}};
+  expect_error<hvcore::usage_error>([] { return communicator(); }, {"but MPI has one rank"});
+}
+
 void huge() {
   communicator comm;
   conformance::past_two_to_the_31(comm);
@@ -165,6 +193,8 @@ int main(int argc, char** argv) try {
       {"thread_serialized", [] { at_thread_level(MPI_THREAD_SERIALIZED); }},
       {"thread_multiple", [] { at_thread_level(MPI_THREAD_MULTIPLE); }},
       {"stalls", stalls},
+      {"shutdown_while_training", shutdown_while_training},
+      {"foreign_launcher", foreign_launcher},
       {"huge", huge},
       {"rank_dies", [] { rank_fails([](communicator&) { std::raise(SIGKILL); }); }},
       {"rank_throws", [] { rank_fails([](communicator&) { fail("rank 1 gave up"); }); }},

@@ -1,5 +1,6 @@
 // Results on shared memory, bit for bit.
 
+#include <cfenv>
 #include <cmath>
 #include <random>
 #include <vector>
@@ -85,6 +86,18 @@ TEST_CASE("back-to-back calls beside a jittery rank never see stale data") {
     }
   };
   run_ranks(2, body, {}, hvcore::rank_kind::thread);
+}
+
+TEST_CASE("a thread's rounding mode changes no result, and is kept") {
+  run_ranks(2, [](communicator& comm) {
+    float value = comm.rank() == 0 ? 1 : 0x1p-30F;
+    const int mode = comm.rank() == 0 ? FE_UPWARD : FE_TONEAREST;
+    std::fesetround(mode);
+    comm.allreduce(tensor_view(&value, {}));
+    expect_equal(value, 1);
+    const volatile float tiny = 0x1p-30F;
+    expect_equal(value + tiny > 1, mode == FE_UPWARD);
+  });
 }
 
 TEST_CASE("an integer average of equal values is that value, at 49 ranks") {

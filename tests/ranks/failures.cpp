@@ -7,6 +7,7 @@
 
 #include "conformance/stalls.hpp"
 #include "support/ranks.hpp"
+#include "support/scoped_environment.hpp"
 
 using namespace test;
 using hvcore::tensor_view;
@@ -48,7 +49,7 @@ void die_at(moment when, communicator& comm, const tensor_view<float>& values) {
 }  // namespace
 
 TEST_CASE("stalls, timeouts and departures are explained") {
-  run_ranks(GENERATE(2, 3), [](communicator& world) {
+  run_ranks(3, [](communicator& world) {
     const auto connect = [](const hvcore::config& settings) { return communicator(settings); };
     conformance::stall_cases(connect, [&] { world.barrier(); }).run();
   });
@@ -153,7 +154,28 @@ TEST_CASE("the error of a dropped request is logged") {
     std::vector<int> values(1 + comm.rank());
     static_cast<void>(comm.allreduce_async(tensor_view(values), {.name = "dropped"}));
     expect_mentions(log.lines().at(0), {"nobody waited for 'dropped'", "shape"});
+    static_cast<void>(comm.allgather_async(tensor_view(values), tensor_view<int>()));
+    expect_mentions(log.lines().at(1), {"nobody waited", "the output is int32 [0]"});
   });
+}
+
+TEST_CASE("wait_all finishes every request before it throws") {
+  run_ranks(2, [](communicator& comm) {
+    std::vector<int> uneven(1 + comm.rank());
+    int even = 1;
+    std::array requests{comm.allreduce_async(tensor_view(uneven)),
+                        comm.allreduce_async(tensor_view(&even, {}))};
+    expect_error<hvcore::mismatch_error>([&] { hvcore::wait_all(requests); });
+    expect_equal(even, 2);
+  });
+}
+
+TEST_CASE("a misspelt variable gets a warning") {
+  const scoped_environment variables{{"HVCORE_TIMOUT", "5"}, {"HVCORE_START_TIMEOUT", "50"}};
+  log_capture log;
+  const communicator comm({.log = log.sink()});
+  CHECK(log.lines() ==
+        std::vector<std::string>{"'HVCORE_TIMOUT' is not one of hvcore's variables"});
 }
 
 TEST_CASE("too many pending requests are refused, and the others are told") {

@@ -23,6 +23,7 @@ TEST_CASE("spawn gives each rank its place") {
   const auto body = [&](communicator& comm) {
     expect(comm.size() == 3 && comm.local_size() == 3 && comm.local_rank() == comm.rank());
     expect(comm.cross_size() == 1 && comm.cross_rank() == 0);
+    expect_equal(communicator().rank(), comm.rank());
     *seen += 1 << comm.rank();
   };
   run_ranks(3, body, {}, GENERATE(hvcore::rank_kind::process, hvcore::rank_kind::thread));
@@ -58,6 +59,27 @@ TEST_CASE("spawn stops the other ranks after one exits with a status") {
   expect_error<hvcore::error>([&] { hvcore::spawn(3, body, {.grace = hvcore::seconds(0.1)}); },
                               {"rank 2 failed", "status 7"});
   CHECK(!has_children());
+}
+
+TEST_CASE("spawn sees a crash even if the application ignores SIGCHLD") {
+  const auto previous = std::signal(SIGCHLD, SIG_IGN);
+  CHECK_NOTHROW(hvcore::spawn(2, [](communicator&) {}));
+  CHECK_THROWS_AS(hvcore::spawn(2, [](communicator&) { std::raise(SIGKILL); }), hvcore::error);
+  std::signal(SIGCHLD, previous);
+}
+
+TEST_CASE("spawn waits for the reason of a rank that is slow to unwind") {
+  const auto body = [](communicator& comm) {
+    if (comm.rank() == 0) {
+      comm.barrier();
+    }
+    comm.shutdown();
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    throw std::runtime_error("bad batch");
+  };
+  CHECK_NOTHROW(
+      expect_error<hvcore::error>([&] { hvcore::spawn(2, body, {.grace = hvcore::seconds(0.5)}); },
+                                  {"rank 1 failed: bad batch"}));
 }
 
 TEST_CASE("ranks die with the process that spawned them") {

@@ -69,7 +69,7 @@ TEST_CASE("Horovod's variables are honoured, unless hvcore's are set") {
   CHECK(settings.background_delay.count() == 0.25);
   CHECK(settings.stall_warning.count() == 5);
   CHECK(settings.timeout.count() == 0);
-  CHECK(settings.log_threshold == hvcore::log_level::info);
+  CHECK(settings.log_level == hvcore::log_level::info);
   CHECK(settings.timeline.empty());
   CHECK(config_with("HVCORE_CACHE_CAPACITY", "9").cache_capacity == 9);
   CHECK(config_with("HOROVOD_STALL_CHECK_DISABLE", "1").stall_warning.count() == 0);

@@ -17,9 +17,9 @@ struct item {
 using plan = std::vector<std::vector<int>>;
 
 plan plan_of(std::size_t threshold, const std::vector<item>& items) {
-  hvcore::detail::fusion_planner<int> planner(threshold);
+  hvcore::detail::fusion_planner<int> planner;
   for (std::size_t i = 0; i < items.size(); ++i) {
-    planner.add(static_cast<int>(i), items[i].kind, items[i].bytes);
+    planner.add(static_cast<int>(i), items[i].kind, items[i].bytes, threshold);
   }
   plan batches;
   planner.drain([&](std::span<const int> each) { batches.emplace_back(each.begin(), each.end()); });

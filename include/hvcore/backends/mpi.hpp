@@ -29,7 +29,7 @@ class mpi_backend {
   [[gnu::cold]] backend_properties connect(const backend_context& context) {
     namespace mpi = detail::mpi;
     mpi::ensure_initialized();
-    backend_properties properties{.threads = mpi::allowed_threads()};
+    backend_properties properties{.threads = mpi::allowed_threads(), .abandons_transfers = false};
     check_source();
     mpi::comm_handle control = mpi::duplicate(source_, context.watch);
     mpi::comm_handle data = mpi::duplicate(control.get(), context.watch);
@@ -76,6 +76,10 @@ class mpi_backend {
     return session_->use([](parts& mpi) { return mpi.mail.call_roll(); });
   }
 
+  void check_peers() {
+    session_->use([](parts& mpi) { mpi.mail.check_notices(); });
+  }
+
   void broadcast(mutable_bytes data, int root) {
     session_->use([&](parts& mpi) { mpi.data.broadcast(data, root); });
   }
@@ -120,10 +124,23 @@ class mpi_backend {
     if (source_ == MPI_COMM_NULL) {
       detail::raise<usage_error>({"mpi_backend was given MPI_COMM_NULL"});
     }
+    check_launcher();
     int is_inter = 0;
     detail::mpi::check(MPI_Comm_test_inter(source_, &is_inter), "MPI_Comm_test_inter");
     if (is_inter != 0) {
       detail::raise<usage_error>({"mpi_backend was given an intercommunicator"});
+    }
+  }
+
+  /// Under another MPI's launcher, each process would train alone and report success.
+  static void check_launcher() {
+    int size = 0;
+    detail::mpi::check(MPI_Comm_size(MPI_COMM_WORLD, &size), "MPI_Comm_size");
+    const detail::variable launched = detail::variable("OMPI_COMM_WORLD_SIZE").or_else("PMI_SIZE");
+    if (size == 1 && launched.as_count(1) > 1) {
+      detail::raise<usage_error>({launched.name(), " is ", launched.value(),
+                                  " but MPI has one rank; ",
+                                  "use the launcher of the MPI that the program was built with"});
     }
   }
 

@@ -60,6 +60,8 @@ class shm_backend {
   void interrupt() { parts_->control.interrupt(); }
   [[nodiscard]] std::vector<int> absent_ranks() const { return parts_->control.absent(); }
 
+  void check_peers() { team_->check_none_failed(); }
+
   void broadcast(mutable_bytes data, int root) { detail::shm::broadcast(parts_->line, data, root); }
 
   /// Also serves allgather: a piece that has one reader moves faster than one that all read.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
 
@@ -26,6 +27,9 @@ struct call {
   runner run = nullptr;
   runner (*runner_for)(collective) = nullptr;
   result_sink* result = nullptr;
+  cuda_stream stream = nullptr;
+
+  [[nodiscard]] bool on_device() const { return inputs.size() != 0 && inputs[0].on_device; }
 
   /// Whether this rank has outputs to write from the start.
   [[nodiscard]] bool has_outputs(int rank) const {
@@ -40,6 +44,30 @@ inline void check_has_memory(const raw_view& view) {
   if (view.data == nullptr && view.where->count() != 0) {
     raise<usage_error>(
         {"a tensor of shape ", shape_text(view.where->extents()), " has a null pointer"});
+  }
+}
+
+/// All tensors of a call are in one space. A rank with a GPU can tell if that is true of a pointer.
+[[gnu::cold]] inline void check_space(const raw_view& view, bool on_device, const device* gpu) {
+  if (gpu == nullptr) {
+    raise<usage_error>({"this backend cannot use GPU memory"});
+  }
+  if (view.on_device != on_device) {
+    raise<usage_error>({"the tensors of one call must all be in host memory or all in GPU memory"});
+  }
+  if (view.where->count() != 0) {
+    gpu->check_pointer(view.data, on_device);
+  }
+  if (on_device && view.element.type != element_type::opaque &&
+      reinterpret_cast<std::uintptr_t>(view.data) % view.element.size != 0) {
+    raise<usage_error>({"a tensor in GPU memory is not aligned to its elements"});
+  }
+}
+
+inline void check_memory(const raw_view& view, bool on_device, const device* gpu) {
+  check_has_memory(view);
+  if (gpu != nullptr || view.on_device) {
+    check_space(view, on_device, gpu);
   }
 }
 
@@ -58,7 +86,6 @@ inline void check_output(const raw_view& output, element_info element, const sha
     raise<usage_error>({"the output is ", to_string(output.element), " ", shape_text(given),
                         " but the result is ", to_string(element), " ", shape_text(extents)});
   }
-  check_has_memory(output);
   check_writable(output);
 }
 
@@ -114,10 +141,11 @@ inline void check_reducible(const call_header& header, element_info element) {
   }
 }
 
-inline void check_tensor(const call& request, std::size_t index, const topology& place) {
+inline void check_tensor(const call& request, std::size_t index, const topology& place,
+                         bool on_device, const device* gpu) {
   const collective_traits& traits = traits_of(request.header.kind);
   const raw_view input = request.inputs[index];
-  check_has_memory(input);
+  check_memory(input, on_device, gpu);
   if (traits.reduces) {
     check_reducible(request.header, input.element);
   }
@@ -132,6 +160,7 @@ inline void check_tensor(const call& request, std::size_t index, const topology&
   } else if (request.has_outputs(place.rank)) {
     const raw_view output = request.outputs[index];
     check_output(output, input.element, input.where->extents());
+    check_memory(output, on_device, gpu);
     if (output.data != input.data || !same_strides(*input.where, *output.where)) {
       check_disjoint(input, output);
     }
@@ -139,7 +168,7 @@ inline void check_tensor(const call& request, std::size_t index, const topology&
 }
 
 /// Throws usage_error if the call is wrong whatever the other ranks do.
-inline void check(const call& request, const topology& place) {
+inline void check(const call& request, const topology& place, const device* gpu) {
   const call_header& header = request.header;
   if (request.name.size() > max_name_length) {
     raise<usage_error>(
@@ -157,8 +186,9 @@ inline void check(const call& request, const topology& place) {
     raise<usage_error>(
         {"there are ", request.inputs.size(), " inputs but ", request.outputs.size(), " outputs"});
   }
+  const bool on_device = gpu != nullptr && request.on_device();
   for (std::size_t index = 0; index < request.inputs.size(); ++index) {
-    check_tensor(request, index, place);
+    check_tensor(request, index, place, on_device, gpu);
   }
 }
 

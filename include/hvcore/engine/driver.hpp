@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include <hvcore/engine/admission.hpp>
 #include <hvcore/engine/arbiter.hpp>
 #include <hvcore/engine/executor.hpp>
 #include <hvcore/engine/stall_monitor.hpp>
@@ -34,20 +35,26 @@ class driver {
         negotiator_(context_.rank, properties.place.size, settings.cache_capacity),
         executor_(context_, totals_, trace_, handler),
         arbiter_(context_),
-        monitor_(context_, negotiator_, settings, log, trace_) {}
+        admission_(negotiator_, trace_),
+        monitor_(context_, negotiator_, admission_, settings, log, trace_) {}
 
   /// Any thread may use these two, and the recorder's const members, at any time.
   [[nodiscard]] const counters& totals() const { return totals_; }
   [[nodiscard]] recorder& trace() { return trace_; }
 
+  void attach(device& gpu) {
+    context_.gpu = &gpu;
+    context_.gpu_path = gpu.path();
+  }
+
   [[nodiscard]] bool is_exchanging() const { return exchanging_; }
 
   /// Whether anything is left to do.
   [[nodiscard]] bool is_busy() const {
-    return exchanging_ || flags_ != 0 || !held_.empty() || !negotiator_.is_idle();
+    return exchanging_ || flags_ != 0 || !admission_.is_empty() || !negotiator_.is_idle();
   }
 
-  void adopt(operation_queue& submitted) { held_.splice(submitted); }
+  void adopt(operation_queue& submitted) { admission_.adopt(submitted); }
 
   void adopt_remark(text remark) {
     remark_ = std::move(remark);
@@ -56,7 +63,7 @@ class driver {
 
   /// Does what can be done without waiting for a round to complete; returns whether one did.
   bool step() {
-    admit_held();
+    admission_.admit();
     if (!exchanging_) {
       if (!round_is_due()) {
         note_idle_poll();
@@ -86,34 +93,15 @@ class driver {
       }
     }
     trace_.flush();
+    if (context_.gpu != nullptr) {
+      context_.gpu->watch();
+    }
     if (exchanging_ || flags_ == 0) {
       link_.idle(limit);
     }
   }
 
  private:
-  /// Calls made after a join stay held until it completes.
-  void admit_held() {
-    if (held_.empty() || join_ != nullptr) {
-      return;
-    }
-    const clock::time_point now = coarse_now();
-    while (operation* const op = join_ == nullptr ? held_.pop() : nullptr) {
-      op->waiting_since = now;
-      op->reported = false;
-      op->contributors.clear();
-      if (op->submitted_at != clock::time_point() && trace_.is_on()) {
-        trace_.submitted(*op);
-      }
-      if (op->call.header.kind == collective::join) {
-        monitor_.set_join(join_ = op);
-        negotiator_.join();
-      } else {
-        negotiator_.submit(*op);
-      }
-    }
-  }
-
   bool round_is_due() {
     if (negotiator_.has_news() || flags_ != 0) {
       return true;
@@ -150,10 +138,10 @@ class driver {
       executor_.execute(operations_of(round), round);
     }
     if (round.last_joined >= 0) {
-      join_->result->last_joined = round.last_joined;
-      monitor_.set_join(nullptr);
-      executor_.finish(*std::exchange(join_, nullptr));
-      admit_held();
+      operation& join = admission_.complete_join();
+      join.result->last_joined = round.last_joined;
+      executor_.finish(join);
+      admission_.admit();
     }
     if (round.flags != 0) {
       answer_flags(round.flags);
@@ -174,12 +162,15 @@ class driver {
     for (const match& found : round.matches) {
       ready_.push_back(static_cast<operation*>(found.local));
       in_doubt |= found.in_doubt;
+      if (found.local != nullptr && ready_.back()->is_refusal()) {
+        admission_.note_matched(*ready_.back());
+      }
       if (found.local != nullptr && is_named(found.key)) {
         (found.cached ? totals_.hits : totals_.misses) += 1;
       }
     }
     if (in_doubt) {
-      arbiter_.settle(round.matches, ready_, join_);
+      arbiter_.settle(round.matches, ready_, admission_.join());
       std::size_t kept = 0;
       for (operation* op : ready_) {
         if (op != nullptr) {
@@ -246,10 +237,9 @@ class driver {
   negotiator negotiator_;
   executor executor_;
   arbiter arbiter_;
+  admission admission_;
   stall_monitor monitor_;
 
-  operation_queue held_;  // Adopted, and not yet with the negotiator.
-  operation* join_ = nullptr;
   lean_vector<operation*> ready_;
   text remark_;
   std::uint32_t flags_ = 0;  // For the next round.

@@ -38,6 +38,7 @@ class engine final : private completion_handler {
     std::shared_ptr<engine> made(new engine(std::move(link), settings, std::move(ancestry)),
                                  destroy);
     compare_settings(*made->link_, made->place(), settings, made->watch_);
+    made->connect_device();
     made->watch_.starting_ = false;
     return made;
   }
@@ -50,6 +51,9 @@ class engine final : private completion_handler {
   [[nodiscard]] const config& settings() const { return settings_; }
   [[nodiscard]] statistics stats() const { return driver_.totals().read(); }
   [[nodiscard]] bool in_forked_child() const { return fork_.in_child(); }
+
+  /// Null if the backend has none.
+  [[nodiscard]] device* gpu() const { return gpu_.get(); }
 
   /// For set-up calls, while they are performed.
   [[nodiscard]] transport& link() { return *link_; }
@@ -74,27 +78,35 @@ class engine final : private completion_handler {
     std::unique_lock lock = enter();
     prepare_background();
     operation& op = submit_locked(lock, request);
+    op.exceptions_at_start = std::uncaught_exceptions();
     request_background();
     return op;
   }
 
-  /// Returns the call's failure, or null.
-  owned<failure> wait(operation& op) {
+  /// Returns the call's failure, or null. With a `consumer`, that stream waits for the GPU in place
+  /// of this thread.
+  owned<failure> wait(operation& op, const cuda_stream* consumer) {
     std::unique_lock lock = enter();
-    await(lock, {.call = &op});
+    await(lock, {.call = &op, .until_queued = consumer != nullptr});
+    if (consumer != nullptr && op.last_batch != 0 && !closed_) {
+      gpu_->order_after(op.last_batch, *consumer);
+    }
     return release(lock, op);
   }
 
   /// Whether wait() would return at once.
   bool test(operation& op) {
     std::unique_lock lock = enter();
-    if (!is_finished(op) && uses_background_) {
+    if (is_done(op)) {
+      return true;
+    }
+    if (uses_background_) {
       skip_delay_ = true;
       background_wake_.notify_one();
-    } else if (!is_finished(op) && !has_driver() && !ending_) {
+    } else if (!has_driver() && !ending_) {
       take_turn(lock, {.call = &op, .once = true});
     }
-    return is_finished(op);
+    return is_done(op);
   }
 
   /// For a request that nobody waited for: waits, and logs a failure. While an exception is on its
@@ -103,7 +115,7 @@ class engine final : private completion_handler {
     if (in_forked_child()) {
       return;
     }
-    const bool unwinding = std::uncaught_exceptions() != 0;
+    const bool unwinding = std::uncaught_exceptions() > op.exceptions_at_start;
     std::unique_lock lock(mutex_);
     if (may_drive_here()) {
       watch_.hurried_ += unwinding ? 1 : 0;
@@ -111,15 +123,21 @@ class engine final : private completion_handler {
       await(lock, {.call = &op, .deadline = unwinding ? clock::now() + grace : never});
       watch_.hurried_ -= unwinding ? 1 : 0;
     }
-    if (!is_finished(op)) {
+    if (!is_done(op)) {
       end(lock, concat({"it dropped its request for ", label_of(op.call),
                         unwinding ? " while an exception was propagating"
                                   : " on a thread that may not call the backend"}));
     }
-    const text label = op.error || op.was_cut_short ? label_of(op.call) : text();
-    if (const owned<failure> problem = release(lock, op); problem && !unwinding) {
-      watch_.log(log_level::error,
-                 concat({"nobody waited for ", label, ", which failed: ", problem->what}));
+    const failure* const problem = is_cut_short(op) ? ending_.get() : op.error.get();
+    const bool sink_failed = op.result != nullptr && op.result->thrown;
+    const text report =
+        unwinding || (problem == nullptr && !sink_failed)
+            ? text()
+            : concat({"nobody waited for ", label_of(op.call), ", which failed: ",
+                      problem != nullptr ? problem->what : failure::of(op.result->thrown).what});
+    release(lock, op);
+    if (!report.empty()) {
+      watch_.log(log_level::error, report);
     }
   }
 
@@ -144,20 +162,25 @@ class engine final : private completion_handler {
   struct goal {
     const operation* call = nullptr;  ///< Until it finishes. Null for the background thread.
     clock::time_point deadline = never;
-    bool once = false;  ///< Only as far as it goes without waiting.
+    bool until_queued = false;  ///< The call need not finish on the GPU.
+    bool once = false;          ///< Only as far as it goes without waiting.
   };
 
   [[gnu::cold]] engine(owned<transport> link, const config& settings, lineage ancestry)
       : settings_(settings),
         watch_(settings_),
         link_(std::move(link)),
-        properties_(link_->connect({settings_, watch_})),
+        properties_(link_->connect(backend_context_)),
         driver_(*link_, properties_, settings_, std::move(ancestry), watch_.log_, *this),
         uses_background_(settings.background_thread &&
                          properties_.threads == threading::background),
         table_(properties_.place, settings.max_pending) {
     watch_.rank_ = place().rank;
     watch_.spin_.yields = properties_.crowded;
+    if (const std::string_view name = defaults::unknown_variable(); !name.empty()) {
+      watch_.log(log_level::warning,
+                 concat({in_quotes(name), " is not one of hvcore's variables"}));
+    }
     if (settings.background_thread && !uses_background_) {
       watch_.log(log_level::info,
                  "the backend's thread level allows no background thread, so "
@@ -165,9 +188,34 @@ class engine final : private completion_handler {
     }
   }
 
+  [[gnu::cold]] void connect_device() {
+    try {
+      gpu_ = link_->connect_device({backend_context_, properties_, *link_});
+    } catch (...) {
+      fail(failure::current());
+      throw;
+    }
+    if (gpu_) {
+      driver_.attach(*gpu_);
+    }
+  }
+
   // ---- Callers ----
 
   static bool is_finished(const operation& op) { return op.state == operation::stage::finished; }
+
+  [[nodiscard, gnu::noinline]] bool is_on_gpu(const operation& op) const {
+    return op.last_batch != 0 && !gpu_->has_finished(op.last_batch);
+  }
+
+  /// Finished on the GPU too, or never will be.
+  [[nodiscard]] bool is_done(const operation& op) const {
+    return is_finished(op) && (closed_ || !is_on_gpu(op));
+  }
+
+  [[nodiscard]] bool is_cut_short(const operation& op) const {
+    return closed_ && (op.was_cut_short || is_on_gpu(op));
+  }
 
   [[gnu::cold, gnu::noinline]] static owned<failure> copy_of(const failure& cause) {
     return owned(new failure(cause));
@@ -205,7 +253,7 @@ class engine final : private completion_handler {
     const clock::time_point now = driver_.trace().is_on() ? clock::now() : clock::time_point();
     operation* op = nullptr;
     try {
-      op = &table_.submit(request);
+      op = &table_.submit(request, gpu_.get());
     } catch (const usage_error&) {
       announce_refusal(lock);
       throw;
@@ -242,6 +290,23 @@ class engine final : private completion_handler {
         wait_for_driver(lock, aim.deadline);
       }
     }
+    if (gpu_ && !aim.until_queued && is_finished(*aim.call)) {
+      await_gpu(lock, aim);
+    }
+  }
+
+  /// Between looks at the GPU, it takes a turn to watch for failure and to move other calls on.
+  [[gnu::cold]] void await_gpu(std::unique_lock<std::mutex>& lock, const goal& aim) {
+    const clock::time_point start = clock::now();
+    for (clock::time_point now = start; !is_done(*aim.call) && now < aim.deadline;
+         now = clock::now()) {
+      if (now != start && !has_driver() && !ending_) {
+        take_turn(lock, {.once = true});
+      }
+      lock.unlock();
+      gpu_->wait_briefly(aim.call->last_batch, now - start);
+      lock.lock();
+    }
   }
 
   [[gnu::cold]] void wait_for_driver(std::unique_lock<std::mutex>& lock,
@@ -256,7 +321,7 @@ class engine final : private completion_handler {
       changed_.wait_until(lock, deadline);
     }
     --waiters_;
-    if (!has_driver() && has_work()) {
+    if (!has_driver() && (has_work() || gpu_is_busy_)) {
       request_background();  // It may have held back for this thread, which may now be leaving.
     }
   }
@@ -264,7 +329,7 @@ class engine final : private completion_handler {
   /// Unlocks.
   [[gnu::noinline]] owned<failure> release(std::unique_lock<std::mutex>& lock, operation& op) {
     owned<failure> problem = std::move(op.error);
-    if (op.was_cut_short) {
+    if (is_cut_short(op)) {
       problem = copy_of(*ending_);
     }
     table_.release(op);
@@ -280,7 +345,9 @@ class engine final : private completion_handler {
     lock.unlock();
     try {
       drive(aim);
+      const bool gpu_is_busy = gpu_ && gpu_->watch();
       lock.lock();
+      gpu_is_busy_ = gpu_is_busy;
     } catch (...) {
       const failure cause = failure::current();
       lock.lock();
@@ -294,7 +361,7 @@ class engine final : private completion_handler {
     driver_is_busy_ = !closed_ && driver_.is_busy();
     if (waiters_ != 0) {
       changed_.notify_all();
-    } else if (aim.call != nullptr && has_work()) {
+    } else if ((has_work() || gpu_is_busy_) && this_thread_id() != background_.id()) {
       request_background();
     }
   }
@@ -307,10 +374,17 @@ class engine final : private completion_handler {
     }
   }
 
+  /// Ranks that have this one's message will start its transfers. Where those cannot be given up, a
+  /// rank that is leaving still sees the round through if it can.
+  [[nodiscard, gnu::cold]] bool owes_a_round() const {
+    return !properties_.abandons_transfers && driver_.is_exchanging() &&
+           clock::now() - ending_at_ < parting_grace;
+  }
+
   /// Only the driver finishes calls, so it may read their state without the mutex.
   [[nodiscard]] bool is_reached(const goal& aim) const {
-    if (must_stop_.load(std::memory_order_relaxed)) {
-      return true;
+    if (must_stop_.load(std::memory_order_acquire)) {
+      return !owes_a_round();
     }
     if (aim.call == nullptr) {
       return waiters_.load(std::memory_order_relaxed) != 0 ||
@@ -362,9 +436,7 @@ class engine final : private completion_handler {
     for (operation* op : finished) {
       table_.finish(*op);
     }
-    if (!table_.inbox().empty()) {
-      has_inbox_.store(true, std::memory_order_relaxed);  // A refusal has made way for a call.
-    }
+
     if (waiters_ != 0) {
       changed_.notify_all();
     }
@@ -398,11 +470,13 @@ class engine final : private completion_handler {
   /// wake-up, and one that is waited for at once never involves the thread.
   [[gnu::cold]] void run_background() {
     const auto delay = std::chrono::duration_cast<clock::duration>(settings_.background_delay);
+    if (gpu_) {
+      gpu_->bind_thread();
+    }
     std::unique_lock lock(mutex_);
     while (!ending_) {
       if (!background_wanted_) {
-        background_asleep_ = true;
-        background_wake_.wait(lock);
+        sleep_in_background(lock);
         continue;
       }
       background_asleep_ = background_wanted_ = false;
@@ -413,6 +487,19 @@ class engine final : private completion_handler {
       while (has_work() && !has_driver() && waiters_ == 0 && !ending_) {
         take_turn(lock, {});
       }
+    }
+  }
+
+  /// Callers may have left the GPU to it, and would wait for ever on a stream if a rank were lost.
+  [[gnu::cold]] void sleep_in_background(std::unique_lock<std::mutex>& lock) {
+    background_asleep_ = true;
+    if (!gpu_is_busy_) {
+      background_wake_.wait(lock);
+      return;
+    }
+    background_wake_.wait_until(lock, clock::now() + std::chrono::milliseconds(20));
+    if (!background_wanted_ && !has_driver() && waiters_ == 0 && !ending_) {
+      take_turn(lock, {});
     }
   }
 
@@ -438,6 +525,8 @@ class engine final : private completion_handler {
       begin_ending(
           make_failure(failure::category::usage, -1,
                        {"the communicator was shut down", reason.empty() ? "" : ": ", reason}));
+      drains_ = true;
+      drain_limit_ = reason.empty() ? seconds::zero() : parting_grace;
       if (!table_.unheard_refusal().empty()) {
         blame_this_rank({"left after it had refused ", table_.unheard_refusal()});
       } else if (!reason.empty()) {
@@ -451,6 +540,9 @@ class engine final : private completion_handler {
       link_->interrupt();
       wait_for_driver(lock, never);
     }
+    if (!closed_ && owes_a_round() && may_drive_here()) {
+      take_turn(lock, {});
+    }
     close();
   }
 
@@ -461,9 +553,20 @@ class engine final : private completion_handler {
 
   [[gnu::cold]] void begin_ending(const failure& own) {
     ending_ = copy_of(own);
-    must_stop_.store(true, std::memory_order_relaxed);
+    ending_at_ = clock::now();
+    must_stop_.store(true, std::memory_order_release);
     ++watch_.hurried_;
     background_wake_.notify_one();
+  }
+
+  /// Other ranks' GPUs need this one to finish what it has queued.
+  [[gnu::cold]] void drain_gpu() {
+    try {
+      gpu_->drain(drain_limit_);
+    } catch (...) {
+      ending_ = copy_of(failure::current());
+      notice_ = copy_of(*ending_);
+    }
   }
 
   /// Needs the turn, or the mutex while nobody has it.
@@ -471,7 +574,13 @@ class engine final : private completion_handler {
     if (std::exchange(closed_, true)) {
       return;
     }
+    if (gpu_ && drains_) {
+      drain_gpu();
+    }
     link_->leave(notice_.get());
+    if (gpu_) {
+      gpu_->close();
+    }
     if (notice_ && driver_.trace().is_on()) {
       driver_.trace().noted("failure", notice_->what);
     }
@@ -482,8 +591,10 @@ class engine final : private completion_handler {
 
   config settings_;
   watchdog watch_;
+  backend_context backend_context_{settings_, watch_};
   owned<transport> link_;
   backend_properties properties_;
+  owned<device> gpu_;
   driver driver_;  // Belongs to whoever holds the turn.
   bool uses_background_;
   fork_detector fork_;
@@ -497,6 +608,7 @@ class engine final : private completion_handler {
   std::atomic<bool> has_inbox_ = false;
   bool parked_ = false;  // The driver may be asleep between rounds.
   bool driver_is_busy_ = false;
+  bool gpu_is_busy_ = false;
 
   joining_thread background_;
   std::condition_variable background_wake_;
@@ -506,8 +618,11 @@ class engine final : private completion_handler {
 
   owned<failure> ending_;  // What every call throws from now on.
   owned<failure> notice_;  // What the other ranks will.
+  clock::time_point ending_at_{};
   std::atomic<bool> must_stop_ = false;
   bool closed_ = false;
+  bool drains_ = false;  // It ends by request, not by failure.
+  seconds drain_limit_{};
 };
 
 }  // namespace hvcore::detail

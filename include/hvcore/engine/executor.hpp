@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include <hvcore/engine/collectives/allreduce.hpp>
 #include <hvcore/engine/collectives/context.hpp>
 #include <hvcore/engine/counters.hpp>
 #include <hvcore/engine/timeline/recorder.hpp>
 #include <hvcore/negotiation/fusion.hpp>
+#include <hvcore/platform/float_mode.hpp>
 #include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
@@ -27,11 +29,7 @@ class executor {
  public:
   executor(transfer_context& context, counters& totals, recorder& trace,
            completion_handler& handler)
-      : context_(context),
-        totals_(totals),
-        trace_(trace),
-        handler_(handler),
-        planner_(context.fusion_size) {}
+      : context_(context), totals_(totals), trace_(trace), handler_(handler) {}
 
   /// What to send with the control message for a call that is alone, to save a transfer: a small
   /// input, or the row counts that would otherwise have to go first.
@@ -64,7 +62,6 @@ class executor {
       plan(ready);
       planner_.drain([&](batch tensors) { run(tensors); });
     }
-    context_.trim_scratch();
   }
 
   void finish(operation& op) {
@@ -75,7 +72,7 @@ class executor {
  private:
   [[nodiscard]] bool can_attach_input(const operand& tensor) const {
     const call_header& header = tensor.owner->call.header;
-    if (!tensor.input.is_direct() || tensor.output.strided != nullptr) {
+    if (header.on_device || !tensor.input.is_direct() || tensor.output.strided != nullptr) {
       return false;
     }
     if (header.kind == collective::broadcast) {
@@ -94,11 +91,12 @@ class executor {
       }
       op->operands_left = op->operands.size();
       const std::uint64_t kind = kind_of(*op);
+      const std::size_t most = context_.fusion_size(context_.path_of(*op));
       const bool is_ragged = traits_of(op->call.header.kind).ragged;
       for (operand& tensor : op->operands) {
         // Ranks plan alike only from what they agree on, which a ragged size is not.
         planner_.add(&tensor, is_ragged ? kind : kind_of(tensor, kind),
-                     is_ragged ? sizeof(std::size_t) * context_.ranks : tensor.size_bytes());
+                     is_ragged ? sizeof(std::size_t) * context_.ranks : tensor.size_bytes(), most);
       }
     }
     hand_back();
@@ -123,7 +121,7 @@ class executor {
     const bool fusing_copies = what == collective::broadcast || what == collective::reducescatter ||
                                !reduces_segments(context_, op);
     if (call_kind == fusion_planner<operand*>::alone ||
-        (fusing_copies && tensor.size_bytes() > context_.properties.pack_size)) {
+        (fusing_copies && tensor.size_bytes() > context_.path_of(op).pack_size)) {
       return fusion_planner<operand*>::alone;
     }
     if (what == collective::broadcast) {
@@ -149,7 +147,14 @@ class executor {
     const bool traced = trace_.is_on();
     const clock::time_point start = traced ? clock::now() : clock::time_point();
     context_.was_mapped = false;
-    first.run(context_, tensors);
+    context_.path = &context_.path_of(first);
+    if (first.call.header.on_device) {
+      queue_on_device(tensors);
+    } else {
+      const standard_float_mode for_the_kernels;
+      first.run(context_, tensors);
+      context_.trim_scratch();
+    }
 
     std::size_t own = 0;
     std::size_t bytes = 0;
@@ -171,6 +176,25 @@ class executor {
       }
     }
     hand_back();
+  }
+
+  [[gnu::noinline]] void queue_on_device(batch tensors) {
+    const operation& first = *tensors.front()->owner;
+    const auto work = [&] {
+      const operation* followed = nullptr;
+      for (const operand* tensor : tensors) {
+        if (std::exchange(followed, tensor->owner) != tensor->owner && !followed->is_stand_in) {
+          context_.gpu->follow(*followed->inputs_ready);
+        }
+      }
+      first.run(context_, tensors);
+      context_.trim_scratch();
+    };
+    const ticket queued =
+        context_.gpu->run(traits_of(first.call.header.kind).name, first.call.name.view(), work);
+    for (const operand* tensor : tensors) {
+      tensor->owner->last_batch = queued;
+    }
   }
 
   [[gnu::noinline]] void retire(operation& op) {

@@ -10,10 +10,10 @@
 
 #include <hvcore/any_view.hpp>
 #include <hvcore/backend.hpp>
-#include <hvcore/kernels/strided.hpp>
 #include <hvcore/negotiation/descriptor.hpp>
 #include <hvcore/negotiation/negotiator.hpp>
 #include <hvcore/platform/clock.hpp>
+#include <hvcore/spaces/device.hpp>
 #include <hvcore/support/lean_vector.hpp>
 #include <hvcore/support/owned.hpp>
 
@@ -21,37 +21,6 @@ namespace hvcore::detail {
 
 struct operation;
 struct transfer_context;
-
-/// The caller's memory for an input or output. Without any, as on a joined rank or for the output
-/// of a rank that wants none, loads and stores do nothing.
-struct endpoint {
-  std::byte* data = nullptr;
-  const layout* strided = nullptr;  ///< Null if the elements are contiguous.
-
-  /// Whether a backend can use `data` as it is.
-  [[nodiscard]] bool is_direct() const { return data != nullptr && strided == nullptr; }
-
-  /// Copies the elements numbered `first` to `first + count` to contiguous memory.
-  [[gnu::noinline]] void load(std::size_t element_size, std::size_t first, std::size_t count,
-                              std::byte* to) const {
-    if (is_direct()) {
-      copy_bytes(to, data + first * element_size, count * element_size);
-    } else if (data != nullptr) {
-      copy_strided(copy_direction::gather, data, *strided, element_size, first, count, to);
-    }
-  }
-
-  [[gnu::noinline]] void store(std::size_t element_size, std::size_t first, std::size_t count,
-                               const std::byte* from) const {
-    if (is_direct()) {
-      copy_bytes(data + first * element_size, from, count * element_size);
-    } else if (data != nullptr) {
-      // NOLINTNEXTLINE(*-const-cast): a scatter only reads it.
-      auto* const source = const_cast<std::byte*>(from);
-      copy_strided(copy_direction::scatter, data, *strided, element_size, first, count, source);
-    }
-  }
-};
 
 /// One tensor of a call.
 struct operand {
@@ -96,7 +65,10 @@ class result_sink {
   /// The work of a set-up call.
   virtual void perform(transfer_context& /*context*/) {}
 
-  int averaged_ranks = 0;  ///< What an average over this call's contributors divides by.
+  device* gpu = nullptr;         ///< If the call's tensors are on it.
+  cuda_stream stream = nullptr;  ///< On which the caller will use the result.
+  bool reads_outputs = false;    ///< Its result is computed from them, so the GPU is waited for.
+  int averaged_ranks = 0;        ///< What an average over this call's contributors divides by.
   int last_joined = -1;
   std::exception_ptr thrown;  ///< By allocate(), or for what it returned.
 };
@@ -115,6 +87,7 @@ struct operation : proposal {
   runner run = nullptr;
   runner (*runner_for)(collective) = nullptr;  // Of a join, which may meet any collective.
   result_sink* result = nullptr;
+  owned<stream_mark> inputs_ready;   // If it is on the device; kept for reuse.
   clock::time_point submitted_at{};  // Only while the timeline is on.
 
   // The driver's.
@@ -124,12 +97,14 @@ struct operation : proposal {
   bool reported = false;
   bool is_stand_in = false;  // Made by a joined rank for a call of the others.
   owned<failure> error;
+  ticket last_batch = 0;       // On the device, where it may outlast the call; otherwise 0.
   bool was_cut_short = false;  // By the end of the communicator.
 
   // Guarded by the engine's mutex. `next` passes to the driver with the queue that it links.
   stage state = stage::vacant;
   operation* next = nullptr;
-  operation* successor = nullptr;  // The next call of the same name, behind a refused one.
+  bool is_superseded = false;   // A refusal whose name a later call has taken.
+  int exceptions_at_start = 0;  // Of a request: how many were propagating.
 
   [[nodiscard]] bool is_refusal() const { return call.header.kind == collective::refused; }
 

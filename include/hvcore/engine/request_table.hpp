@@ -24,23 +24,31 @@ class request_table {
 
   /// Checks and queues a call. A call that fails the checks throws usage_error but still counts:
   /// a refusal is queued in its place, which gives the other ranks a mismatch_error.
-  operation& submit(const call& request) {
+  operation& submit(const call& request, device* gpu) {
     const std::uint64_t key = request.name.empty() ? 0 : named_key(request.name);
     operation* const* const namesake = key != 0 ? by_name_.find(key) : nullptr;
     if (namesake != nullptr && !(*namesake)->is_refusal()) {
       refuse_duplicate(request);
     }
+    operation& op = vacant_operation();
+    const bool on_device = gpu != nullptr && request.on_device();
     try {
       if (in_use_ - refusals_ >= max_pending_) {
         raise<usage_error>({max_pending_, " requests are outstanding, which is the limit, ",
-                            "config::max_pending (HVCORE_MAX_PENDING); wait for some first"});
+                            "config::max_pending (HVCORE_MAX_PENDING)"});
       }
-      check(request, place_);
+      check(request, place_, gpu);
+      if (on_device) {
+        gpu->mark(op.inputs_ready, request.stream);
+      }
     } catch (const usage_error& reason) {
       refuse(request, key, reason.what());
     }
-    operation& op = vacant_operation();
-    describe(op, request);
+    describe(op, request, on_device);
+    if (on_device && op.result != nullptr) {
+      op.result->gpu = gpu;
+      op.result->stream = request.stream;
+    }
     enqueue(op, key);
     return op;
   }
@@ -66,9 +74,6 @@ class request_table {
     op.state = operation::stage::finished;
     --unfinished_;
     if (op.is_refusal()) {
-      if (op.successor != nullptr) {
-        inbox_.push(*op.successor);
-      }
       --refusals_;
       op.error = {};
       release(op);
@@ -77,7 +82,7 @@ class request_table {
 
   /// Frees the name and the memory of a finished operation.
   [[gnu::noinline]] void release(operation& op) {
-    if (is_named(op.key) && op.successor == nullptr) {
+    if (is_named(op.key) && !op.is_superseded) {
       by_name_.erase(op.key);
     }
     op.state = operation::stage::vacant;
@@ -114,8 +119,10 @@ class request_table {
     vacant_ = all_.push_back(owned(new operation)).get();
   }
 
-  void describe(operation& op, const call& request) {
+  void describe(operation& op, const call& request, bool on_device = false) {
     op.call.header = request.header;
+    op.call.header.on_device = on_device;
+    op.last_batch = 0;
     op.call.name.assign(request.name);
     op.call.details.clear();
     if (!request.details.empty()) {
@@ -152,13 +159,12 @@ class request_table {
     ++in_use_;
     ++unfinished_;
     op.state = operation::stage::pending;
-    op.successor = nullptr;
+    op.is_superseded = false;
     op.call.sequence = 0;
     op.key = name_key;
     if (name_key != 0) {
       if (operation* const refusal = std::exchange(by_name_[name_key], &op)) {
-        refusal->successor = &op;
-        return;
+        refusal->is_superseded = true;
       }
     } else if (op.call.header.kind == collective::join) {
       // Ranks have made different numbers of calls, so all count afresh.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include <hvcore/engine/admission.hpp>
 #include <hvcore/engine/collectives/records.hpp>
 #include <hvcore/engine/timeline/recorder.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
@@ -20,23 +21,21 @@ namespace hvcore::detail {
 /// in rounds; then the backend says which ranks those are.
 class stall_monitor {
  public:
-  stall_monitor(transfer_context& context, const negotiator& calls, const config& settings,
-                const logger& log, recorder& trace)
+  stall_monitor(transfer_context& context, const negotiator& calls, const admission& admitted,
+                const config& settings, const logger& log, recorder& trace)
       : context_(context),
         calls_(calls),
+        admitted_(admitted),
         warning_(settings.stall_warning),
         timeout_(settings.timeout),
         log_(log),
         trace_(trace) {}
 
-  /// This rank's join, or null.
-  void set_join(operation* join) { join_ = join; }
-
   /// A joined rank waits for as long as the others train, so its waits count from their last step.
   void note_progress(clock::time_point now) {
-    if (join_ != nullptr) {
+    if (admitted_.join() != nullptr) {
       progress_at_ = now;
-      join_->reported = false;
+      admitted_.join()->reported = false;
     }
   }
 
@@ -69,7 +68,7 @@ class stall_monitor {
     }
     const text report = concat({headline(), " for ", labels, ": missing on ", rank_list(absent),
                                 absent.size() == 1 ? ", which has" : ", which have",
-                                " no call in progress.", remarks_text()});
+                                " no call in progress on this communicator.", remarks_text()});
     conclude(alarm, concat({report, advice_for(alarm)}));
   }
 
@@ -118,19 +117,25 @@ class stall_monitor {
 
   /// Calls `visit(operation&)`, oldest first, while it returns true. Nobody waits for a refusal.
   [[gnu::noinline]] void for_each_waiting(function_ref<bool(operation&)> visit) const {
+    for (operation* op : admitted_.behind_refusals()) {
+      if (!op->is_refusal() && !visit(*op)) {
+        return;
+      }
+    }
     for (proposal* call = calls_.oldest(); call != nullptr; call = call->newer) {
       auto& op = static_cast<operation&>(*call);
       if (!op.is_refusal() && !visit(op)) {
         return;
       }
     }
-    if (join_ != nullptr) {
-      visit(*join_);
+    if (admitted_.join() != nullptr) {
+      visit(*admitted_.join());
     }
   }
 
   [[nodiscard]] seconds age_of(const operation& op, clock::time_point now) const {
-    return now - (join_ != nullptr ? std::max(op.waiting_since, progress_at_) : op.waiting_since);
+    return now - (admitted_.join() != nullptr ? std::max(op.waiting_since, progress_at_)
+                                              : op.waiting_since);
   }
 
   [[nodiscard, gnu::cold]] std::uint32_t find_alarm(clock::time_point now) const {
@@ -210,7 +215,7 @@ class stall_monitor {
     constexpr char has_it = 'y';
     constexpr char lacks_it = 'n';
     lean_vector<char> own;
-    own.assign(listed.size(), join_ != nullptr ? '-' : lacks_it);
+    own.assign(listed.size(), admitted_.join() != nullptr ? '-' : lacks_it);
     for_each_waiting([&](const operation& op) {
       for (std::size_t i = 0; i < listed.size(); ++i) {
         own[i] = listed[i].key == op.key ? has_it : own[i];
@@ -255,11 +260,12 @@ class stall_monitor {
 
   transfer_context& context_;
   const negotiator& calls_;
+  const admission& admitted_;
   seconds warning_;
   seconds timeout_;
   const logger& log_;
   recorder& trace_;
-  operation* join_ = nullptr;
+
   clock::time_point progress_at_{};
   clock::time_point next_review_{};
   lean_vector<text> remarks_;  // By rank.

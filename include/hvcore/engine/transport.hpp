@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -9,19 +8,13 @@
 
 #include <hvcore/backend.hpp>
 #include <hvcore/platform/memory.hpp>
-#include <hvcore/support/lean_vector.hpp>
+#include <hvcore/spaces/device.hpp>
 
 namespace hvcore::detail {
 
-/// A backend as the engine sees it: without its type, and with the data movement it lacks filled
-/// in. <hvcore/backend.hpp> has the contracts.
-class transport {
+/// A backend as the engine sees it: without its type. <hvcore/backend.hpp> has the contracts.
+class transport : public data_link {
  public:
-  transport() = default;
-  transport(const transport&) = delete;
-  transport& operator=(const transport&) = delete;
-  virtual ~transport() = default;
-
   virtual backend_properties connect(const backend_context& context) = 0;
   virtual void start_exchange(const_bytes message) = 0;
   virtual exchange_result poll_exchange() = 0;
@@ -31,20 +24,8 @@ class transport {
   virtual std::vector<int> absent_ranks() = 0;
   virtual void leave(const failure* notice) = 0;
 
-  virtual void broadcast(mutable_bytes data, int root) = 0;
-  virtual void allgather(const_bytes input, std::byte* output,
-                         std::span<const std::size_t> offsets) = 0;
-  virtual void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
-                        std::size_t largest) = 0;
-
-  /// Call the reductions only where the query before them says yes.
-  [[nodiscard]] virtual bool reduces_segments() const = 0;
-  virtual void allreduce(const reduction& how, std::span<const segment> segments) = 0;
-  virtual void reducescatter(const reduction& how, std::span<const const_bytes> shards,
-                             std::byte* output) = 0;
-  virtual bool reduces_array(element_type type, reduce_op op) = 0;
-  virtual void reduce_array(const std::byte* input, std::byte* output, std::size_t count,
-                            element_type type, reduce_op op, int root) = 0;
+  /// After the ranks have compared their settings. Null for a backend without one.
+  virtual owned<device> connect_device(const device_context& context) = 0;
 };
 
 template <backend Backend>
@@ -56,7 +37,7 @@ class transport_for final : public transport {
 
   backend_properties connect(const backend_context& context) override {
     const backend_properties properties = backend_.connect(context);
-    place_ = properties.place;
+    set_place(properties.place);
     return properties;
   }
 
@@ -68,14 +49,19 @@ class transport_for final : public transport {
   std::vector<int> absent_ranks() override { return backend_.absent_ranks(); }
   void leave(const failure* notice) override { backend_.leave(notice); }
 
+  owned<device> connect_device([[maybe_unused]] const device_context& context) override {
+    if constexpr (device_backend<Backend>) {
+      return backend_.connect_device(context);
+    } else {
+      return {};
+    }
+  }
+
   void broadcast(mutable_bytes data, int root) override {
     if constexpr (broadcasting_backend<Backend>) {
       backend_.broadcast(data, root);
     } else {
-      sends_.assign(ranks(), place_.rank == root ? data : mutable_bytes());
-      receives_.assign(ranks(), {});
-      receives_[static_cast<std::size_t>(root)] = data;
-      backend_.alltoall(sends_, receives_, data.size());
+      data_link::broadcast(data, root);
     }
   }
 
@@ -84,15 +70,7 @@ class transport_for final : public transport {
     if constexpr (gathering_backend<Backend>) {
       backend_.allgather(input, output, offsets);
     } else {
-      sends_.assign(ranks(), input);
-      receives_.clear();
-      std::size_t largest = 0;
-      for (std::size_t rank = 0; rank < ranks(); ++rank) {
-        receives_.push_back({output + offsets[rank], offsets[rank + 1] - offsets[rank]});
-        largest = std::max(largest, receives_.back().size());
-      }
-
-      backend_.alltoall(sends_, receives_, largest);
+      data_link::allgather(input, output, offsets);
     }
   }
 
@@ -135,19 +113,14 @@ class transport_for final : public transport {
     if constexpr (allocating_backend<Backend>) {
       return backend_.allocate(size);
     } else {
-      check_fits_in_memory(static_cast<std::size_t>(place_.local_size), size);
+      check_fits_in_memory(static_cast<std::size_t>(place().local_size), size);
       const std::shared_ptr<mapping> pages(new mapping(size + 1, MAP_PRIVATE | MAP_ANONYMOUS));
       return {.memory = {pages, pages->data()}};
     }
   }
 
  private:
-  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(place_.size); }
-
   Backend backend_;
-  topology place_;
-  lean_vector<const_bytes> sends_;
-  lean_vector<mutable_bytes> receives_;
 };
 
 }  // namespace hvcore::detail

@@ -1,8 +1,7 @@
-// From typed arguments to the engine's calls. Each refers to its arguments.
+// From arguments and options to the engine's calls. Each refers to its arguments.
 #pragma once
 
-#include <concepts>
-#include <type_traits>
+#include <string_view>
 
 #include <hvcore/engine/call.hpp>
 #include <hvcore/engine/collectives/allgather.hpp>
@@ -13,43 +12,6 @@
 
 namespace hvcore::detail::calls {
 
-enum class access : bool { read, write };
-
-/// One tensor as an argument. The checks at compile time are all here, so that each is one short
-/// message.
-template <access Access, with_kernels Kernels, class T, class Space>
-view_list argument(const tensor_view<T, Space>& view) {
-  static_assert(std::same_as<Space, host_space>,
-                "hvcore: this backend cannot use the tensor's memory space");
-  static_assert(Access == access::read || !std::is_const_v<T>,
-                "hvcore: an output must not be const");
-  static_assert(Kernels == with_kernels::no || reducible<std::remove_cv_t<T>>,
-                "hvcore: only float, double, float16, bfloat16, integers and bool can be reduced");
-  return view_list::of<Kernels>(&view);
-}
-
-template <class View>
-view_list input(const View& view) {
-  return argument<access::read, with_kernels::no>(view);
-}
-
-template <class View>
-view_list reduced_input(const View& view) {
-  return argument<access::read, with_kernels::yes>(view);
-}
-
-template <class View>
-view_list reduced_in_place(const View& view) {
-  return argument<access::write, with_kernels::yes>(view);
-}
-
-template <class In, class T, class Space>
-view_list output_of(const tensor_view<T, Space>& view) {
-  static_assert(std::same_as<std::remove_cv_t<In>, std::remove_cv_t<T>>,
-                "hvcore: the input and the output must have the same element type");
-  return argument<access::write, with_kernels::no>(view);
-}
-
 template <class Options>
 call reducing(collective kind, runner run, view_list inputs, const Options& options) {
   return {.header = {.kind = kind,
@@ -58,7 +20,8 @@ call reducing(collective kind, runner run, view_list inputs, const Options& opti
                      .postscale = options.postscale},
           .name = options.name.view(),
           .inputs = inputs,
-          .run = run};
+          .run = run,
+          .stream = options.stream};
 }
 
 inline call allreduce(view_list tensors, const allreduce_options& options) {
@@ -83,40 +46,29 @@ inline call into(view_list outputs, call made) {
   return made;
 }
 
-template <class In, class Space, class Output>
-call allreduce(const tensor_view<In, Space>& input, const Output& output,
-               const allreduce_options& options) {
-  return into(output_of<In>(output), allreduce(reduced_input(input), options));
-}
-
-template <class In, class Space, class Output>
-call reduce(const tensor_view<In, Space>& input, const Output& output,
-            const reduce_options& options) {
-  return into(output_of<In>(output), reduce(reduced_input(input), options));
-}
-
 inline call reducescatter(view_list inputs, const reducescatter_options& options) {
   return reducing(collective::reducescatter, &run_reducescatter, inputs, options);
 }
 
-template <class View>
-call broadcast(const View& tensor, const broadcast_options& options) {
+inline call broadcast(view_list tensor, const broadcast_options& options) {
   return {.header = {.kind = collective::broadcast, .root = options.root},
           .name = options.name.view(),
-          .inputs = argument<access::write, with_kernels::no>(tensor),
+          .inputs = tensor,
           .in_place = true,
-          .run = &run_broadcast};
+          .run = &run_broadcast,
+          .stream = options.stream};
 }
 
 inline call allgather(view_list inputs, const allgather_options& options) {
   return {.header = {.kind = collective::allgather},
           .name = options.name.view(),
           .inputs = inputs,
-          .run = &run_allgather};
+          .run = &run_allgather,
+          .stream = options.stream};
 }
 
 inline call allgather_bytes(const tensor_view<char>& own, const allgather_options& options) {
-  call made = allgather(input(own), options);
+  call made = allgather(view_list::of<with_kernels::no>(&own), options);
   made.header.kind = collective::allgather_bytes;
   return made;
 }
@@ -125,7 +77,7 @@ inline call allgather_bytes(const tensor_view<char>& own, const allgather_option
 inline call broadcast_bytes(const tensor_view<char>& own, const broadcast_options& options) {
   return {.header = {.kind = collective::broadcast_bytes, .root = options.root},
           .name = options.name.view(),
-          .inputs = input(own),
+          .inputs = view_list::of<with_kernels::no>(&own),
           .run = &run_allgather};
 }
 
@@ -134,7 +86,8 @@ inline call alltoall(view_list inputs, const alltoall_options& options) {
           .name = options.name.view(),
           .inputs = inputs,
           .splits = options.splits,
-          .run = &run_alltoall};
+          .run = &run_alltoall,
+          .stream = options.stream};
 }
 
 /// A barrier, or a set-up call with the properties that ranks must agree on.

@@ -49,24 +49,23 @@ class scoreboard {
   [[nodiscard]] bool anyone_failed() const { return totals_->failures.load() != 0; }
   [[nodiscard]] std::uint32_t ended_count() const { return totals_->ended.load(); }
 
+  /// Whether all that is known is that a rank left, and that rank, still unwinding, may yet say
+  /// why.
+  [[nodiscard, gnu::cold]] bool awaits_a_reason() const {
+    const int first = first_failure();
+    const int lost =
+        first >= 0 && at(first).kind == failure::category::peer ? at(first).lost_rank : -1;
+    return lost >= 0 && lost < ranks_ && !has_ended(lost) && !has_failed(lost);
+  }
+
   /// Sleeps while ended_count() is `count`.
   void sleep(std::uint32_t count, std::chrono::nanoseconds limit) {
     futex_wait(totals_->ended, count, limit);
   }
 
-  /// Throws for the rank whose failure came first, if any did. Losing a peer is a consequence, so
-  /// any other failure comes before that. A rank's error keeps its type if that is hvcore's.
+  /// Throws for the first failure, if any. A rank's error keeps its type if that is hvcore's.
   [[gnu::cold]] void raise_first_failure() const {
-    const auto precedence = [&](int rank) {
-      return std::pair(at(rank).kind == failure::category::peer, at(rank).order.load());
-    };
-    int first = -1;
-    for (int rank = 0; rank < ranks_; ++rank) {
-      if (has_failed(rank) && (first < 0 || precedence(rank) < precedence(first))) {
-        first = rank;
-      }
-    }
-    if (first >= 0) {
+    if (const int first = first_failure(); first >= 0) {
       const entry& cause = at(first);
       const text what =
           concat({"rank ", first, " failed: ", std::string_view(cause.what.data(), cause.length)});
@@ -91,6 +90,20 @@ class scoreboard {
     std::size_t length;
     std::array<char, 8000> what;
   };
+
+  /// Its rank, or -1. Losing a peer is a consequence, so any other failure comes before that.
+  [[nodiscard, gnu::cold]] int first_failure() const {
+    const auto precedence = [&](int rank) {
+      return at(rank).order.load() + (at(rank).kind == failure::category::peer ? ranks_ : 0);
+    };
+    int first = -1;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (has_failed(rank) && (first < 0 || precedence(rank) < precedence(first))) {
+        first = rank;
+      }
+    }
+    return first;
+  }
 
   [[nodiscard]] entry& at(int rank) const {
     return reinterpret_cast<entry*>(memory_.data())[rank + 1];

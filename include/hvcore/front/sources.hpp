@@ -17,11 +17,11 @@
 
 namespace hvcore {
 
-/// Where a result of unknown size goes: a `tensor_view<T>` of the right size, or an allocator that
+/// Where a result of unknown size goes: a view of the right size, or an allocator that
 /// takes the result's `const shape&` and returns one. An allocator may run on any thread.
-template <class Output, class T>
-concept output_for = std::same_as<Output, tensor_view<T>> ||
-                     std::is_invocable_r_v<tensor_view<T>, Output&, const shape&>;
+template <class Output, class T, class Space = host_space>
+concept output_for = std::same_as<Output, tensor_view<T, Space>> ||
+                     std::is_invocable_r_v<tensor_view<T, Space>, Output&, const shape&>;
 
 /// Takes a tensor's place in its group and the result's shape; returns a view for the result.
 template <class Allocator>
@@ -29,39 +29,50 @@ concept group_allocator = std::is_invocable_r_v<any_view, Allocator&, std::size_
 
 namespace detail {
 
+/// Makes an output in the space of the call's tensors.
+inline raw_view make_output(any_tensor& made, element_info element, const shape& extents,
+                            device* gpu) {
+  made = gpu == nullptr
+             ? any_tensor(element, extents)
+             : any_tensor(element, extents,
+                          gpu->allocate(element_count(extents, element.size) * element.size));
+  return {static_cast<std::byte*>(made.data()), element, nullptr, &layout_of(made),
+          made.on_device()};
+}
+
 /// Allocates the output, and returns it.
-template <class T, class Result = tensor<T>>
+template <class T, class Space, class Result = tensor<T, Space>>
 class owning_source : public result_source<Result> {
  public:
-  raw_view allocate(std::size_t /*index*/, element_info /*element*/,
-                    const shape& extents) override {
-    values_ = tensor<T>(extents);
-    view_ = values_.view();
-    return erase_type<with_kernels::no>(view_);
+  raw_view allocate(std::size_t /*index*/, element_info element, const shape& extents) override {
+    return make_output(values_, element, extents, this->gpu);
   }
 
  protected:
-  tensor<T> values_;
+  tensor<T, Space> take_values() {
+    values_.free_on(this->stream);
+    return tensor<T, Space>(std::move(values_));
+  }
 
  private:
-  tensor_view<T> view_;
+  any_tensor values_;
 };
 
-template <class T>
-class tensor_source final : public owning_source<T> {
+template <class T, class Space>
+class tensor_source final : public owning_source<T, Space> {
  public:
-  tensor<T> take() override { return std::move(this->values_); }
+  tensor<T, Space> take() override { return this->take_values(); }
 };
 
 /// Gets the output from the caller.
-template <class T, class Output, class Result = void>
+template <class View, class Output, class Result = void>
 class borrowing_source : public result_source<Result> {
  public:
   explicit borrowing_source(Output output) : output_(std::move(output)) {}
 
   raw_view allocate(std::size_t /*index*/, element_info /*element*/,
                     const shape& extents) override {
-    if constexpr (std::same_as<Output, tensor_view<T>>) {
+    if constexpr (std::same_as<Output, View>) {
       return erase_type<with_kernels::no>(output_);
     } else {
       view_ = output_(extents);
@@ -71,13 +82,13 @@ class borrowing_source : public result_source<Result> {
 
  private:
   Output output_;
-  tensor_view<T> view_;
+  View view_;
 };
 
-template <class T, class Output>
-class output_source final : public borrowing_source<T, Output> {
+template <class View, class Output>
+class output_source final : public borrowing_source<View, Output> {
  public:
-  using borrowing_source<T, Output>::borrowing_source;
+  using borrowing_source<View, Output>::borrowing_source;
   void take() override {}
 };
 
@@ -95,15 +106,18 @@ class counting_source : public Source {
   std::vector<std::size_t> rows_;
 };
 
-template <class T>
-class alltoall_source final : public counting_source<owning_source<T, alltoall_result<T>>> {
+template <class T, class Space>
+class alltoall_source final
+    : public counting_source<owning_source<T, Space, alltoall_result<T, Space>>> {
  public:
-  alltoall_result<T> take() override { return {std::move(this->values_), std::move(this->rows_)}; }
+  alltoall_result<T, Space> take() override {
+    return {this->take_values(), std::move(this->rows_)};
+  }
 };
 
-template <class T, class Output>
+template <class View, class Output>
 class splits_source final
-    : public counting_source<borrowing_source<T, Output, std::vector<std::size_t>>> {
+    : public counting_source<borrowing_source<View, Output, std::vector<std::size_t>>> {
  public:
   using splits_source::counting_source::counting_source;
   std::vector<std::size_t> take() override { return std::move(this->rows_); }
@@ -117,21 +131,21 @@ class owning_group_source : public result_source<Result> {
     if (tensors_.size() <= index) {
       tensors_.resize(index + 1);
     }
-    tensors_[index] = any_tensor(element, extents);
-    layout_ = layout(extents, element.size);
-    return {static_cast<std::byte*>(tensors_[index].data()), element, nullptr, &layout_};
+    return make_output(tensors_[index], element, extents, this->gpu);
   }
 
  protected:
   std::vector<any_tensor> tensors_;
-
- private:
-  layout layout_;
 };
 
 class group_source final : public owning_group_source<std::vector<any_tensor>> {
  public:
-  std::vector<any_tensor> take() override { return std::move(tensors_); }
+  std::vector<any_tensor> take() override {
+    for (any_tensor& each : tensors_) {
+      each.free_on(stream);
+    }
+    return std::move(tensors_);
+  }
 };
 
 template <class Allocator>

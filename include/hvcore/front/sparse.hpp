@@ -9,66 +9,111 @@
 
 #include <hvcore/front/calls.hpp>
 #include <hvcore/front/sources.hpp>
+#include <hvcore/platform/float_mode.hpp>
 #include <hvcore/results.hpp>
 
 namespace hvcore::detail {
 
-/// Gathers every rank's indices and rows, then adds up the rows of each index in rank order.
-template <class Index, class T>
-class sparse_source final : public owning_group_source<sparse_rows<Index, T>> {
- public:
-  explicit sparse_source(const sparse_allreduce_options& options)
-      : averages_(options.op == reduce_op::average),
-        rule_{.prescale = options.prescale, .postscale = options.postscale} {}
-
-  sparse_rows<Index, T> take() override {
-    const any_tensor& all_indices = this->tensors_[0];
-    const any_tensor& all_rows = this->tensors_[1];
-    const std::span indices(static_cast<const Index*>(all_indices.data()), all_indices.size());
-    std::vector<std::size_t> order(indices.size());
+/// Which gathered rows add up to which row of the result; see `row_sums`.
+template <class Index>
+struct coalescing {
+  explicit coalescing(std::span<const Index> gathered) : order(gathered.size()) {
     for (std::size_t position = 0; position < order.size(); ++position) {
       order[position] = position;
     }
     std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
-      return std::pair(indices[a], a) < std::pair(indices[b], b);
+      return std::pair(gathered[a], a) < std::pair(gathered[b], b);
     });
-
-    sparse_rows<Index, T> result;
-    for (const std::size_t position : order) {
-      if (result.indices.empty() || result.indices.back() != indices[position]) {
-        result.indices.push_back(indices[position]);
+    for (std::size_t place = 0; place < order.size(); ++place) {
+      if (indices.empty() || indices.back() != gathered[order[place]]) {
+        indices.push_back(gathered[order[place]]);
+        starts.push_back(place);
       }
     }
-    result.rows = tensor<T>(with_rows(all_rows.extents(), result.indices.size()));
+    starts.push_back(order.size());
+  }
 
-    rule_.divisor = averages_ ? this->averaged_ranks : 1;
-    const std::size_t length = row_length(all_rows.extents());
-    const auto* const rows = static_cast<const std::byte*>(all_rows.data());
-    std::vector<const std::byte*> terms;
-    auto next = order.begin();
-    for (std::size_t row = 0; row < result.indices.size(); ++row) {
-      for (terms.clear(); next != order.end() && indices[*next] == result.indices[row]; ++next) {
-        terms.push_back(rows + *next * length * sizeof(T));
-      }
-      auto* const sum = reinterpret_cast<std::byte*>(result.rows.data() + row * length);
-      reduce_elements<T>(rule_, terms, std::span(&sum, 1), length);
-    }
+  std::vector<std::size_t> order;
+  std::vector<std::size_t> starts;
+  std::vector<Index> indices;
+};
+
+/// Gathers every rank's indices and rows, then adds up the rows of each index in rank order.
+template <class Index, class T, class Space>
+class sparse_source final : public owning_group_source<sparse_rows<Index, T, Space>> {
+ public:
+  explicit sparse_source(const sparse_allreduce_options& options)
+      : averages_(options.op == reduce_op::average),
+        how_{element_of<T>, {.prescale = options.prescale, .postscale = options.postscale}} {
+    this->reads_outputs = true;
+  }
+
+  sparse_rows<Index, T, Space> take() override {
+    const any_tensor& all_rows = this->tensors_[1];
+    std::vector<Index> gathered(this->tensors_[0].size());
+    copy(gathered.data(), this->tensors_[0].data(), gathered.size() * sizeof(Index));
+    const coalescing<Index> plan(gathered);
+
+    sparse_rows<Index, T, Space> result{
+        make<Index>(plan.indices.size()),
+        make<T>(with_rows(all_rows.extents(), plan.indices.size()))};
+    copy(result.indices.data(), plan.indices.data(), plan.indices.size() * sizeof(Index));
+    how_.rule.divisor = averages_ ? this->averaged_ranks : 1;
+    sum_rows({static_cast<const std::byte*>(all_rows.data()), row_length(all_rows.extents()),
+              plan.order, plan.starts, reinterpret_cast<std::byte*>(result.rows.data())});
     return result;
   }
 
  private:
+  template <class Element>
+  tensor<Element, Space> make(const shape& extents) {
+    if constexpr (is_device_space<Space>) {
+      const std::size_t size = element_count(extents, sizeof(Element)) * sizeof(Element);
+      any_tensor made(element_of<Element>, extents, this->gpu->allocate_now(size));
+      made.free_on(this->stream);
+      return tensor<Element, Space>(std::move(made));
+    } else {
+      return tensor<Element>(extents);
+    }
+  }
+
+  void copy(void* to, const void* from, std::size_t size) {
+    if constexpr (is_device_space<Space>) {
+      this->gpu->copy_now(to, from, size);
+    } else {
+      copy_bytes(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), size);
+    }
+  }
+
+  void sum_rows(const row_sums& job) {
+    if constexpr (is_device_space<Space>) {
+      this->gpu->sum_rows_now(how_, job);
+    } else {
+      const standard_float_mode for_the_kernels;
+      const std::size_t row_size = job.row_length * sizeof(T);
+      std::vector<const std::byte*> terms;
+      for (std::size_t row = 0; row + 1 < job.starts.size(); ++row) {
+        terms.clear();
+        for (std::size_t place = job.starts[row]; place < job.starts[row + 1]; ++place) {
+          terms.push_back(job.rows + job.order[place] * row_size);
+        }
+        std::byte* const sum = job.output + row * row_size;
+        reduce_elements<T>(how_.rule, terms, {&sum, 1}, job.row_length);
+      }
+    }
+  }
+
   bool averages_;
-  reduce_rule rule_;
+  reduction how_;
 };
 
 /// A sparse allreduce travels as a grouped allgather of the indices and the rows.
 class sparse_call {
  public:
-  template <class Index, class T>
-  sparse_call(const tensor_view<Index>& indices, const tensor_view<T>& rows,
+  sparse_call(const view_list& indices, const view_list& rows,
               const sparse_allreduce_options& options)
-      : views_{calls::input(indices)[0], calls::reduced_input(rows)[0]},
-        objection_(object_to(indices.extents(), rows.extents(), options.op)),
+      : views_{indices[0], rows[0]},
+        objection_(object_to(views_[0].where->extents(), views_[1].where->extents(), options.op)),
         options_(options) {}
 
   /// Refers to this object.
@@ -84,8 +129,7 @@ class sparse_call {
   static text object_to(const shape& indices, const shape& rows, reduce_op op) {
     if (op != reduce_op::sum && op != reduce_op::average) {
       return concat({"op is ", to_string(op),
-                     "; rows that a rank leaves out count as zeros, so it ",
-                     "must be sum or average"});
+                     "; rows that a rank leaves out count as zeros, so it must be sum or average"});
     }
     if (indices.size() != 1 || rows.empty() || rows[0] != indices[0]) {
       return concat({"there must be one index for each row, but the shapes are ",

@@ -39,9 +39,11 @@ dot_products dot_elements(const std::byte* a, const std::byte* b, std::size_t co
   return sums;
 }
 
+/// The square root of the smallest normal double.
+inline constexpr double negligible_squared_norm = 0x1p-511;
+
 inline double adasum_coefficient(double dot, double squared_norm) {
-  constexpr double negligible = 0x1p-511;  // The square root of the smallest normal double.
-  return squared_norm < negligible ? 1 : 1 - dot / (2 * squared_norm);
+  return squared_norm < negligible_squared_norm ? 1 : 1 - dot / (2 * squared_norm);
 }
 
 template <class T>

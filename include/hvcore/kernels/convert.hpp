@@ -22,7 +22,7 @@ struct convert_job {
 };
 
 template <class From, class To>
-struct conversion {
+struct element_conversion {
   static constexpr bool has_double = std::same_as<From, double> || std::same_as<To, double>;
 
   template <std::size_t VectorBytes>
@@ -52,10 +52,10 @@ struct conversion {
 
 template <class From, class To>
 void convert_with(instruction_set set, const convert_job& job) {
-  if constexpr (conversion<From, To>::has_double) {
-    conversion<From, To>::run_scalar(job, 0);
+  if constexpr (element_conversion<From, To>::has_double) {
+    element_conversion<From, To>::run_scalar(job, 0);
   } else {
-    run_vectorised<conversion<From, To>>(set, job);
+    run_vectorised<element_conversion<From, To>>(set, job);
   }
 }
 

@@ -219,10 +219,4 @@ void reduce_elements(const reduce_rule& rule, std::span<const std::byte* const> 
   reduce_with<T>(best_instruction_set(), {rule, inputs, outputs, count});
 }
 
-/// Applies the factors of `rule` to one array, in place or into another.
-inline void scale_elements(reduce_kernel kernel, const reduce_rule& rule, const std::byte* from,
-                           std::byte* to, std::size_t count) {
-  kernel(rule, std::span(&from, 1), std::span(&to, 1), count);
-}
-
 }  // namespace hvcore::detail

@@ -75,6 +75,7 @@ struct call_header {
   collective kind = collective::barrier;
   reduce_op op = reduce_op::sum;
   compression wire = compression::none;
+  bool on_device = false;
   int root = 0;
   double prescale = 1;
   double postscale = 1;
@@ -116,6 +117,7 @@ inline std::uint64_t digest_of(const call_header& header) {
   hasher hash;
   hash.add(static_cast<std::uint64_t>(header.kind) | static_cast<std::uint64_t>(header.op) << 8 |
            static_cast<std::uint64_t>(header.wire) << 16 |
+           static_cast<std::uint64_t>(header.on_device) << 24 |
            static_cast<std::uint64_t>(header.root) << 32);
   if (header.prescale != 1 || header.postscale != 1) {
     hash.add(std::bit_cast<std::uint64_t>(header.prescale));

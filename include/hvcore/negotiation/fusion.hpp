@@ -18,13 +18,12 @@ class fusion_planner {
   /// The `kind` of an item that travels alone.
   static constexpr std::uint64_t alone = 0;
 
-  explicit fusion_planner(std::size_t batch_bytes) : batch_bytes_(batch_bytes) {}
-
-  void add(Item item, std::uint64_t kind, std::size_t bytes) {
+  /// `batch_bytes` is the same for all items of a kind.
+  void add(Item item, std::uint64_t kind, std::size_t bytes, std::size_t batch_bytes) {
     std::size_t index = batches_.size();
-    if (kind != alone && bytes <= batch_bytes_ && batch_bytes_ != 0) {
+    if (kind != alone && bytes <= batch_bytes && batch_bytes != 0) {
       std::size_t* const open = open_.find(kind);
-      if (open != nullptr && batches_[*open].bytes + bytes <= batch_bytes_) {
+      if (open != nullptr && batches_[*open].bytes + bytes <= batch_bytes) {
         index = *open;
       } else {
         open_[kind] = index;
@@ -74,7 +73,6 @@ class fusion_planner {
     std::size_t batch;
   };
 
-  std::size_t batch_bytes_;
   hash_table<std::size_t> open_;  // For each kind, the batch that is being filled.
   lean_vector<batch> batches_;
   lean_vector<placed> added_;

@@ -46,6 +46,9 @@ class child_process {
 
   bool has_ended() { return reap(WNOHANG); }
 
+  /// Stands for the status if the application ignores SIGCHLD, or has reaped the child itself.
+  static constexpr int unknown_status = -1;
+
   /// waitpid's status, once the child has ended.
   [[nodiscard]] int status() const { return status_; }
 
@@ -59,14 +62,14 @@ class child_process {
   }
 
   bool reap(int flags) {
-    // Failure means that the application ignores SIGCHLD or reaped the child: it has ended.
+    // Failure means that there is no such child any more.
     ended_ = ended_ || retry_interrupted([&] { return ::waitpid(pid_, &status_, flags); }) != 0;
     return ended_;
   }
 
   pid_t pid_ = -1;
   bool ended_ = false;
-  int status_ = 0;
+  int status_ = unknown_status;
 };
 
 }  // namespace hvcore::detail

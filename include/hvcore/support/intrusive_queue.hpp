@@ -11,6 +11,8 @@ class intrusive_queue {
  public:
   [[nodiscard]] bool empty() const { return first_ == nullptr; }
 
+  [[nodiscard]] Node& front() const { return *first_; }
+
   void push(Node& node) {
     node.*Next = nullptr;
     (empty() ? first_ : last_->*Next) = &node;

@@ -44,12 +44,15 @@ class exchange {
     for (step& each : steps_) {
       post_.adopt(std::move(each.sent));
     }
-    post_.leave(notice, partners_, patience);
+    // A goodbye would not stop a rank that already has this round's message.
+    const failure left = rank_left(post_.rank());
+    post_.leave(notice == nullptr && open_ ? &left : notice, partners_, patience);
   }
 
   void start(const_bytes message) {
     known_.assign(message.begin(), message.end());
     last_arrival_ = post_.rank();
+    open_ = true;
     begin_step(0);
   }
 
@@ -66,6 +69,7 @@ class exchange {
     }
     post_.check_notices();
     post_.finish_step();
+    open_ = false;
     result_ = known_;
     return {std::span(&result_, 1), last_arrival_ == post_.rank() ? -1 : last_arrival_};
   }
@@ -142,6 +146,7 @@ class exchange {
   std::vector<step> steps_;
   std::vector<int> partners_;
 
+  bool open_ = false;
   std::size_t current_ = 0;
   bool receiving_ = false;
   int misses_ = 0;

@@ -37,6 +37,9 @@ namespace detail {
   }
 }
 
+/// Of a rank that is a thread, which has no environment of its own.
+inline thread_local const shm_group* group_of_this_thread = nullptr;
+
 /// The variables that one kind of launcher sets.
 struct launcher {
   const char* rank;
@@ -114,6 +117,9 @@ struct launcher {
 
 /// A group of one if nothing describes a launch; usage_error if something describes half of one.
 [[gnu::cold]] inline shm_group group_from_environment() {
+  if (group_of_this_thread != nullptr) {
+    return *group_of_this_thread;
+  }
   shm_group group;
   const auto read_torchrun = [&] {
     return read_launch(

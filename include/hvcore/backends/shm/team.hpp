@@ -161,6 +161,13 @@ class team {
     }
   }
 
+  /// Throws if any rank has died or failed. One that left in good order has done its part.
+  [[gnu::cold]] void check_none_failed() {
+    if (const int lost = find_lost([](int) { return false; }); lost >= 0) {
+      raise_loss_of(lost);
+    }
+  }
+
   [[gnu::cold]] void leave(const failure* notice) const {
     rank_state& own = state(rank_);
     if (notice != nullptr) {

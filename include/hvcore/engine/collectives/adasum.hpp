@@ -3,22 +3,16 @@
 #include <cstddef>
 
 #include <hvcore/engine/collectives/shards.hpp>
-#include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
 
-/// Adds up every rank's `products`, in rank order, so that all get the same bits.
-inline void sum_over_ranks(transfer_context& context, const lean_vector<dot_products>& products) {
-  const const_bytes own = bytes_of(products.data(), products.size());
-  std::byte* const all = context.spare.reserve(own.size() * context.ranks);
-  context.allgather_evenly(own, all);
-  for (std::size_t pair = 0; pair < products.size(); ++pair) {
-    dot_products sum;
-    for (std::size_t rank = 0; rank < context.ranks; ++rank) {
-      const auto part = load_unaligned<dot_products>(all + rank * own.size() + pair * sizeof(sum));
-      sum = {sum.ab + part.ab, sum.aa + part.aa, sum.bb + part.bb};
-    }
-    products[pair] = sum;
+/// Turns the `offsets` of shards into those of `size` bytes for each rank whose shard is not empty.
+inline void space_evenly_among_holders(transfer_context& context, std::size_t size) {
+  std::size_t previous_end = 0;
+  for (std::size_t rank = 0; rank < context.ranks; ++rank) {
+    const bool holds_any = context.offsets[rank + 1] != previous_end;
+    previous_end = context.offsets[rank + 1];
+    context.offsets[rank + 1] = context.offsets[rank] + (holds_any ? size : 0);
   }
 }
 
@@ -31,36 +25,42 @@ inline void sum_over_ranks(transfer_context& context, const lean_vector<dot_prod
 [[gnu::cold, gnu::noinline]] inline void adasum(transfer_context& context, const operation& op,
                                                 const reduction& how, const kernel_set* kernels,
                                                 mutable_bytes data) {
+  workspace& work = context.work();
   cut_into_shards(context, op, data, how.element.size);
   exchange_shards(context, op);
   const std::size_t bytes = context.sends[context.self].size();
   const std::size_t count = bytes / how.element.size;
   const std::size_t vectors = context.inputs.size();
-  std::byte* const shards = context.incoming.reserve(bytes * vectors);
-  const auto shard = [&](std::size_t index) { return shards + index * bytes; };
+  std::byte* const own_result = data.data() + context.offsets[context.self];
+  std::byte* const shards = work.reserve(scratch::incoming, bytes * vectors);
 
   for (std::size_t index = 0; index < vectors && count != 0; ++index) {
-    scale_elements(how.kernel, {.prescale = how.rule.prescale}, context.inputs[index], shard(index),
-                   count);
+    work.scale(how, {.prescale = how.rule.prescale}, context.inputs[index], shards + index * bytes,
+               count);
   }
   for (std::size_t distance = 1; distance < vectors; distance *= 2) {
+    const auto pair_at = [&](std::size_t index) {
+      std::byte* const left = shards + 2 * distance * index * bytes;
+      return vector_pair{how.element.type, kernels, left, left + distance * bytes, count};
+    };
     const std::size_t pairs = divide_up(vectors - distance, 2 * distance);
-    context.products.assign(pairs, {});
-    for (std::size_t pair = 0; pair < pairs && count != 0; ++pair) {
-      const std::size_t left = 2 * distance * pair;
-      context.products[pair] = kernels->dot(shard(left), shard(left + distance), count);
+    const std::size_t stride = pairs * sizeof(dot_products);
+    space_evenly_among_holders(context, stride);
+    std::byte* const all = work.reserve(scratch::spare, context.offsets.back());
+    std::byte* const own = all + context.offsets[context.self];
+    for (std::size_t index = 0; index < pairs && count != 0; ++index) {
+      work.dot(pair_at(index), own + index * sizeof(dot_products));
     }
-    sum_over_ranks(context, context.products);
-    for (std::size_t pair = 0; pair < pairs && count != 0; ++pair) {
-      const std::size_t left = 2 * distance * pair;
-      kernels->adasum(shard(left), shard(left + distance), count, context.products[pair]);
+    context.link().allgather({own, count != 0 ? stride : 0}, all, context.offsets);
+    for (std::size_t index = 0; index < pairs && count != 0; ++index) {
+      work.adasum(pair_at(index), all + index * sizeof(dot_products),
+                  context.offsets.back() / stride, stride);
     }
   }
-  cut_into_shards(context, op, data, how.element.size);  // The sums have reused `offsets`.
   if (count != 0) {
-    scale_elements(how.kernel, {.postscale = how.rule.postscale}, shard(0),
-                   data.data() + context.offsets[context.self], count);
+    work.scale(how, {.postscale = how.rule.postscale}, shards, own_result, count);
   }
+  cut_into_shards(context, op, data, how.element.size);  // The products have reused `offsets`.
   gather_shards(context, data.data());
 }
 

@@ -22,7 +22,7 @@ class batch_gatherer {
     for (std::size_t first = 0, end = 0; first < tensors_.size(); first = end) {
       std::size_t packed = output_bytes(end++);
       while (end < tensors_.size() && is_small(first) && is_small(end) &&
-             (packed += output_bytes(end)) <= context_.fusion_size) {
+             (packed += output_bytes(end)) <= context_.fusion_size(*context_.path)) {
         ++end;
       }
       gather(first, end);
@@ -52,7 +52,7 @@ class batch_gatherer {
   }
 
   [[nodiscard]] bool is_small(std::size_t index) const {
-    return output_bytes(index) <= context_.properties.pack_size;
+    return output_bytes(index) <= context_.path->pack_size;
   }
 
   void gather_row_counts() {
@@ -84,7 +84,7 @@ class batch_gatherer {
       op.result->note_rows(context_.rows);
     }
     const std::size_t own_offset = count_before(context_.self, index) * tensor.element_size();
-    allocate_output(tensor, total,
+    allocate_output(context_, tensor, total,
                     {.allowed = true, .shift = static_cast<std::ptrdiff_t>(own_offset)});
   }
 
@@ -103,15 +103,16 @@ class batch_gatherer {
     }
     const operand& front = *tensors_[first];
     const bool lands_in_output = end - first == 1 && front.output.is_direct();
-    std::byte* const blocks =
-        lands_in_output ? front.output.data : context_.staging.reserve(offsets.back());
+    std::byte* const blocks = lands_in_output
+                                  ? front.output.data
+                                  : context_.work().reserve(scratch::staging, offsets.back());
     const_bytes own(blocks + offsets[context_.self], blocks + offsets[context_.self + 1]);
     if (end - first == 1 && front.input.is_direct()) {
       own = {front.input.data, front.size_bytes()};
     } else {
       pack(first, end, blocks + offsets[context_.self]);
     }
-    context_.link.allgather(own, blocks, offsets);
+    context_.link().allgather(own, blocks, offsets);
     if (!lands_in_output) {
       unpack(first, end, blocks);
     }
@@ -119,7 +120,7 @@ class batch_gatherer {
 
   void pack(std::size_t first, std::size_t end, std::byte* block) const {
     for (const operand* tensor : tensors_.subspan(first, end - first)) {
-      tensor->input.load(tensor->element_size(), 0, tensor->count, block);
+      context_.load(*tensor, 0, tensor->count, block);
       block += tensor->size_bytes();
     }
   }
@@ -131,7 +132,7 @@ class batch_gatherer {
       std::size_t done = 0;
       for (std::size_t rank = 0; rank < context_.ranks; ++rank) {
         const std::size_t length = count(rank, index);
-        tensor.output.store(tensor.element_size(), done, length, blocks + context_.offsets[rank]);
+        context_.store(tensor, done, length, blocks + context_.offsets[rank]);
         context_.offsets[rank] += length * tensor.element_size();
         done += length;
       }

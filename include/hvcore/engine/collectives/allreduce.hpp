@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <span>
+#include <utility>
 
 #include <hvcore/engine/collectives/adasum.hpp>
 #include <hvcore/engine/collectives/context.hpp>
@@ -20,11 +21,11 @@ inline bool is_compressed(const operand& tensor) {
 /// Whether the backend reads and writes the tensors of `op` where they lie, however many they are.
 inline bool reduces_segments(const transfer_context& context, const operation& op) {
   return op.contributors.empty() && op.call.header.op != reduce_op::adasum &&
-         context.link.reduces_segments();
+         context.path_of(op).link->reduces_segments();
 }
 
 /// Reduces one batch. A tensor that the backend cannot take as it is goes through `staging`, where
-/// it is made contiguous and, for compression, converted and scaled.
+/// it is made contiguous, and converted and scaled in the same pass.
 class batch_reducer {
  public:
   batch_reducer(transfer_context& context, const operand& front)
@@ -37,7 +38,7 @@ class batch_reducer {
     if (compressed_) {
       switch_to_wire_type();
     }
-    how_.kernel = kernels_ != nullptr ? kernels_->reduce : nullptr;  // A joined rank has none.
+    how_.kernel = kernels_ != nullptr ? kernels_->reduce : nullptr;  // Only for host memory.
   }
 
   /// Every rank's input came with its control message.
@@ -53,13 +54,17 @@ class batch_reducer {
   }
 
   void reduce(const slice& part) {
+    if (part.tensors.size() > 1 && !by_segments_ && is_floating(how_.element.type) &&
+        !compressed_ && is_native()) {
+      scale_while_staging();
+    }
     const std::size_t staged = stage(part);
     if (context_.segments.empty()) {
       return;
     }
     if (by_segments_) {
       context_.was_mapped = context_.segments.front().peer_offsets != nullptr;
-      context_.link.allreduce(how_, context_.segments);
+      context_.link().allreduce(how_, context_.segments);
     } else {
       // Everything is staged side by side, or there is one tensor.
       segment whole = context_.segments.front();
@@ -73,14 +78,36 @@ class batch_reducer {
 
  private:
   [[gnu::cold]] void switch_to_wire_type() {
-    const bool is_float = how_.element.type == element_type::float32;
+    const element_type own = how_.element.type;
     const bool is_float16 = op_.call.header.wire == compression::float16;
     how_.element = is_float16 ? element_of<float16> : element_of<bfloat16>;
-    how_.rule.prescale = how_.rule.postscale = 1;  // The conversions scale, in full precision.
+    // The conversions scale, in full precision.
+    packing_ = {own, how_.element.type, std::exchange(how_.rule.prescale, 1)};
+    unpacking_ = {how_.element.type, own, std::exchange(how_.rule.postscale, 1)};
     if (op_.codecs != nullptr) {
-      codec_ = is_float ? op_.codecs->for_float : op_.codecs->for_double;
+      const codec& pair =
+          own == element_type::float32 ? op_.codecs->for_float : op_.codecs->for_double;
+      packing_.codec = pair.narrow;
+      unpacking_.codec = pair.widen;
       kernels_ = op_.codecs->wire;
     }
+  }
+
+  /// A backend's own reduction cannot scale, and passes of their own would cost as much as staging.
+  void scale_while_staging() {
+    const element_type type = how_.element.type;
+    const reduce_rule rule = std::exchange(how_.rule, {.op = how_.rule.op});
+    packing_ = {.from = type, .to = type, .factor = rule.prescale, .scaler = how_.kernel};
+    unpacking_ = packing_;
+    unpacking_.factor = rule.postscale;
+    unpacking_.divisor = rule.divisor;
+  }
+
+  /// An integer average needs a sum that is wider than its elements.
+  [[nodiscard]] bool is_native() const {
+    return op_.contributors.empty() && how_.rule.op != reduce_op::adasum &&
+           (how_.rule.divisor == 1 || is_floating(how_.element.type)) &&
+           context_.link().reduces_array(how_.element.type, how_.rule.op);
   }
 
   [[nodiscard]] bool is_staged(const slice& part, const operand& tensor) const {
@@ -100,7 +127,8 @@ class batch_reducer {
     for (const operand* tensor : part.tensors) {
       staged += is_staged(part, *tensor) ? part.count_in(*tensor) : 0;
     }
-    staging_ = staged != 0 ? context_.staging.reserve(staged * how_.element.size) : nullptr;
+    staging_ = staged != 0 ? context_.work().reserve(scratch::staging, staged * how_.element.size)
+                           : nullptr;
     std::byte* next = staging_;
     context_.segments.clear();
     for (const operand* tensor : part.tensors) {
@@ -132,41 +160,40 @@ class batch_reducer {
 
   [[gnu::noinline]] void pack(const operand& tensor, std::size_t first, std::size_t count,
                               std::byte* to) {
-    const std::size_t size = tensor.element_size();
-    const double factor = op_.call.header.prescale;
-    if (!compressed_) {
-      tensor.input.load(size, first, count, to);
-    } else if (tensor.input.is_direct()) {
-      codec_.narrow(tensor.input.data + first * size, to, count, factor);
-    } else if (tensor.input.data != nullptr) {
-      std::byte* const contiguous = context_.spare.reserve(count * size);
-      tensor.input.load(size, first, count, contiguous);
-      codec_.narrow(contiguous, to, count, factor);
+    if (!packing_.changes_anything() || tensor.input.data == nullptr) {
+      context_.load(tensor, first, count, to);
+      return;
     }
+    const std::byte* from = tensor.input.data + first * tensor.element_size();
+    if (tensor.input.strided != nullptr) {
+      std::byte* const contiguous =
+          context_.work().reserve(scratch::spare, count * tensor.element_size());
+      context_.load(tensor, first, count, contiguous);
+      from = contiguous;
+    }
+    context_.work().convert(copy_direction::gather, packing_, from, to, count);
   }
 
   void unpack(const operand& tensor, std::size_t first, std::size_t count, const std::byte* from) {
-    const std::size_t size = tensor.element_size();
-    const double factor = op_.call.header.postscale;
-    if (!compressed_) {
-      tensor.output.store(size, first, count, from);
-    } else if (tensor.output.is_direct()) {
-      codec_.widen(from, tensor.output.data + first * size, count, factor);
-    } else if (tensor.output.data != nullptr) {
-      std::byte* const contiguous = context_.spare.reserve(count * size);
-      codec_.widen(from, contiguous, count, factor);
-      tensor.output.store(size, first, count, contiguous);
+    if (!unpacking_.changes_anything() || tensor.output.data == nullptr) {
+      context_.store(tensor, first, count, from);
+      return;
+    }
+    const bool is_direct = tensor.output.is_direct();
+    std::byte* const to =
+        is_direct ? tensor.output.data + first * tensor.element_size()
+                  : context_.work().reserve(scratch::spare, count * tensor.element_size());
+    context_.work().convert(copy_direction::scatter, unpacking_, from, to, count);
+    if (!is_direct) {
+      context_.store(tensor, first, count, to);
     }
   }
 
   [[gnu::noinline]] void reduce_array(const segment& array) {
     const std::size_t bytes = array.count * how_.element.size;
-    // An integer average needs a sum that is wider than its elements.
-    const bool native_is_right =
-        op_.contributors.empty() && (how_.rule.divisor == 1 || is_floating(how_.element.type));
     if (how_.rule.op == reduce_op::adasum) {
       adasum(context_, op_, how_, kernels_, {array.output, bytes});
-    } else if (native_is_right && context_.link.reduces_array(how_.element.type, how_.rule.op)) {
+    } else if (is_native()) {
       reduce_natively(array);
     } else {
       cut_into_shards(context_, op_, {array.input, bytes}, how_.element.size);
@@ -181,13 +208,14 @@ class batch_reducer {
     const int root = header.kind == collective::reduce ? header.root : all_ranks;
     const std::byte* input = array.input;
     if (rule.prescale != 1) {
-      scale_elements(how_.kernel, {.prescale = rule.prescale}, input, array.output, array.count);
+      context_.work().scale(how_, {.prescale = rule.prescale}, input, array.output, array.count);
       input = array.output;
     }
-    context_.link.reduce_array(input, array.output, array.count, how_.element.type, rule.op, root);
+    context_.link().reduce_array(input, array.output, array.count, how_.element.type, rule.op,
+                                 root);
     if (rule.divisor != 1 || rule.postscale != 1) {
-      scale_elements(how_.kernel, {.divisor = rule.divisor, .postscale = rule.postscale},
-                     array.output, array.output, array.count);
+      context_.work().scale(how_, {.divisor = rule.divisor, .postscale = rule.postscale},
+                            array.output, array.output, array.count);
     }
   }
 
@@ -197,7 +225,8 @@ class batch_reducer {
   reduction how_;
   bool by_segments_;
   bool compressed_;
-  codec codec_{};
+  conversion packing_{};
+  conversion unpacking_{};
   std::byte* staging_ = nullptr;
 };
 
@@ -209,7 +238,7 @@ inline void run_allreduce(transfer_context& context, batch tensors) {
     return;
   }
   const bool needs_whole_tensor = front.owner->call.header.op == reduce_op::adasum;
-  for_each_slice(tensors, needs_whole_tensor ? SIZE_MAX : context.properties.transfer_size,
+  for_each_slice(tensors, needs_whole_tensor ? SIZE_MAX : context.path->transfer_size,
                  [&](const slice& part) { reducer.reduce(part); });
 }
 

@@ -35,14 +35,15 @@ class row_exchanger {
     if (op_.result != nullptr) {
       op_.result->note_rows(context_.rows);
     }
-    allocate_output(tensor_, total, {});
+    allocate_output(context_, tensor_, total, {});
 
     const bool lands_in_output = tensor_.output.is_direct();
-    std::byte* const output =
-        lands_in_output ? tensor_.output.data : context_.spare.reserve(total * row_bytes_);
+    std::byte* const output = lands_in_output
+                                  ? tensor_.output.data
+                                  : context_.work().reserve(scratch::spare, total * row_bytes_);
     exchange_rows(contiguous_input(), output);
     if (!lands_in_output) {
-      tensor_.output.store(tensor_.element_size(), 0, total * tensor_.row_count(), output);
+      context_.store(tensor_, 0, total * tensor_.row_count(), output);
     }
   }
 
@@ -94,15 +95,17 @@ class row_exchanger {
       own.most_rows = std::max(own.most_rows, rows_for(rank));
       own.lost_rows += op_.contributes(static_cast<int>(rank)) ? 0 : rows_for(rank);
     }
-    std::byte* const told = context_.staging.reserve(context_.ranks * sizeof(own));
-    std::byte* const heard = context_.incoming.reserve(context_.ranks * sizeof(own));
+    std::byte* const told =
+        context_.host_work.reserve(scratch::staging, context_.ranks * sizeof(own));
+    std::byte* const heard =
+        context_.host_work.reserve(scratch::incoming, context_.ranks * sizeof(own));
     for (std::size_t rank = 0; rank < context_.ranks; ++rank) {
       own.rows = rows_for(rank);
       store_unaligned(told + rank * sizeof(own), own);
       context_.sends[rank] = {told + rank * sizeof(own), sizeof(own)};
       context_.receives[rank] = {heard + rank * sizeof(own), sizeof(own)};
     }
-    context_.link.alltoall(context_.sends, context_.receives, sizeof(own));
+    context_.host.link->alltoall(context_.sends, context_.receives, sizeof(own));
     return heard;
   }
 
@@ -110,8 +113,8 @@ class row_exchanger {
     if (tensor_.input.is_direct()) {
       return tensor_.input.data;
     }
-    std::byte* const copy = context_.staging.reserve(tensor_.size_bytes());
-    tensor_.input.load(tensor_.element_size(), 0, tensor_.count, copy);
+    std::byte* const copy = context_.work().reserve(scratch::staging, tensor_.size_bytes());
+    context_.load(tensor_, 0, tensor_.count, copy);
     return copy;
   }
 
@@ -122,7 +125,7 @@ class row_exchanger {
       input += context_.sends[rank].size();
       output += context_.receives[rank].size();
     }
-    context_.link.alltoall(context_.sends, context_.receives, most_rows_ * row_bytes_);
+    context_.link().alltoall(context_.sends, context_.receives, most_rows_ * row_bytes_);
   }
 
   transfer_context& context_;

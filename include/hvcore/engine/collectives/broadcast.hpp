@@ -11,7 +11,7 @@ inline void broadcast_through_staging(transfer_context& context, const slice& pa
   for (const operand* tensor : part.tensors) {
     bytes += part.count_in(*tensor) * tensor->element_size();
   }
-  std::byte* const staging = context.staging.reserve(bytes);
+  std::byte* const staging = context.work().reserve(scratch::staging, bytes);
   const auto for_each_place = [&](auto copy) {
     std::byte* place = staging;
     for (const operand* tensor : part.tensors) {
@@ -21,13 +21,13 @@ inline void broadcast_through_staging(transfer_context& context, const slice& pa
   };
   if (context.rank == root) {
     for_each_place([&](const operand& tensor, std::size_t count, std::byte* place) {
-      tensor.input.load(tensor.element_size(), part.first, count, place);
+      context.load(tensor, part.first, count, place);
     });
   }
-  context.link.broadcast({staging, bytes}, root);
+  context.link().broadcast({staging, bytes}, root);
   if (context.rank != root) {
     for_each_place([&](const operand& tensor, std::size_t count, const std::byte* place) {
-      tensor.output.store(tensor.element_size(), part.first, count, place);
+      context.store(tensor, part.first, count, place);
     });
   }
 }
@@ -38,15 +38,15 @@ inline void run_broadcast(transfer_context& context, batch tensors) {
   const std::size_t size = front.element_size();
   if (!context.attachments.empty()) {
     if (context.rank != root) {
-      front.output.store(size, 0, front.count,
-                         context.attachments[static_cast<std::size_t>(root)].data());
+      context.store(front, 0, front.count,
+                    context.attachments[static_cast<std::size_t>(root)].data());
     }
     return;
   }
-  for_each_slice(tensors, context.properties.transfer_size, [&](const slice& part) {
+  for_each_slice(tensors, context.path->transfer_size, [&](const slice& part) {
     if (tensors.size() == 1 && front.output.is_direct()) {
-      context.link.broadcast({front.output.data + part.first * size, part.count_in(front) * size},
-                             root);
+      context.link().broadcast({front.output.data + part.first * size, part.count_in(front) * size},
+                               root);
     } else {
       broadcast_through_staging(context, part, root);
     }

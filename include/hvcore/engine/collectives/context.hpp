@@ -11,7 +11,7 @@
 #include <hvcore/engine/operation.hpp>
 #include <hvcore/engine/transport.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
-#include <hvcore/support/buffer.hpp>
+#include <hvcore/spaces/host_workspace.hpp>
 #include <hvcore/support/lean_vector.hpp>
 
 namespace hvcore::detail {
@@ -19,16 +19,45 @@ namespace hvcore::detail {
 struct transfer_context {
   [[gnu::cold]] transfer_context(transport& backend_link, const backend_properties& connected,
                                  const config& settings)
-      : link(backend_link),
+      : host{&backend_link, &host_work, connected.transfer_size, connected.pack_size},
         properties(connected),
         rank(connected.place.rank),
         self(static_cast<std::size_t>(rank)),
         ranks(static_cast<std::size_t>(connected.place.size)),
-        fusion_size(std::min(settings.fusion_threshold, connected.transfer_size)),
+        fusion_threshold(settings.fusion_threshold),
         average_over_joined(settings.average_over_joined),
         sends(ranks),
         receives(ranks),
         offsets(ranks + 1) {}
+
+  [[nodiscard]] const data_path& path_of(const operation& op) const {
+    return op.call.header.on_device ? gpu_path : host;
+  }
+
+  [[nodiscard]] std::size_t fusion_size(const data_path& in) const {
+    return std::min(fusion_threshold, in.transfer_size);
+  }
+
+  /// Of the space that the batch in hand is in.
+  [[nodiscard]] data_link& link() const { return *path->link; }
+  [[nodiscard]] workspace& work() const { return *path->work; }
+
+  /// Copies some elements of an input to contiguous memory, if the rank has that input.
+  [[gnu::noinline]] void load(const operand& tensor, std::size_t first, std::size_t count,
+                              std::byte* to) const {
+    if (tensor.input.data != nullptr && count != 0) {
+      work().copy(copy_direction::gather, tensor.input, tensor.element_size(), first, count, to);
+    }
+  }
+
+  [[gnu::noinline]] void store(const operand& tensor, std::size_t first, std::size_t count,
+                               const std::byte* from) const {
+    if (tensor.output.data != nullptr && count != 0) {
+      auto* const source = const_cast<std::byte*>(from);  // NOLINT(*-const-cast): only read.
+      work().copy(copy_direction::scatter, tensor.output, tensor.element_size(), first, count,
+                  source);
+    }
+  }
 
   [[nodiscard]] std::size_t contributor_count(const operation& op) const {
     return op.contributors.empty() ? ranks : op.contributors.size();
@@ -47,27 +76,27 @@ struct transfer_context {
             .postscale = header.postscale};
   }
 
-  /// Gathers the same number of bytes from every rank, in rank order.
+  /// Gathers the same number of bytes of host memory from every rank, in rank order.
   [[gnu::noinline]] void allgather_evenly(const_bytes own, std::byte* all) {
     for (std::size_t index = 0; index <= ranks; ++index) {
       offsets[index] = index * own.size();
     }
-    link.allgather(own, all, offsets);
+    host.link->allgather(own, all, offsets);
   }
 
   /// Keeps what sliced transfers need. Only Adasum and uncut strided tensors take more.
-  void trim_scratch() {
-    for (scratch_buffer* buffer : {&staging, &spare, &incoming}) {
-      buffer->release_beyond(properties.transfer_size + ranks * cache_line);
-    }
-  }
+  void trim_scratch() const { work().trim(path->transfer_size + ranks * cache_line); }
 
-  transport& link;
+  host_workspace host_work;
+  data_path host;
+  data_path gpu_path;
+  const data_path* path = &host;
+  device* gpu = nullptr;
   backend_properties properties;
   int rank;
   std::size_t self;  ///< `rank`, as an index.
   std::size_t ranks;
-  std::size_t fusion_size;
+  std::size_t fusion_threshold;
   bool average_over_joined;
 
   /// What each rank attached to its control message for the batch in hand; empty if none did.
@@ -77,10 +106,6 @@ struct transfer_context {
   /// Set by a runner that reduced its batch in place in a fusion buffer.
   bool was_mapped = false;
 
-  scratch_buffer staging;   ///< Tensors, packed.
-  scratch_buffer spare;     ///< A second copy, for one side of a conversion or exchange.
-  scratch_buffer incoming;  ///< Other ranks' contributions to this rank's shard.
-
   // Arguments under construction, kept for their capacity.
   lean_vector<const_bytes> sends;
   lean_vector<mutable_bytes> receives;
@@ -89,7 +114,6 @@ struct transfer_context {
   lean_vector<std::size_t> rows;
   lean_vector<segment> segments;
   lean_vector<const std::byte*> inputs;
-  lean_vector<dot_products> products;
 };
 
 /// Where an output may overlap its input: only as `output + shift == input`, both contiguous.
@@ -100,7 +124,8 @@ struct in_place_rule {
 
 /// Asks the caller for an output with `rows` rows. If that fails, the rank still does its part for
 /// the others; it discards its own result, and its request throws.
-inline void allocate_output(operand& tensor, std::size_t rows, in_place_rule in_place) {
+inline void allocate_output(const transfer_context& context, operand& tensor, std::size_t rows,
+                            in_place_rule in_place) {
   operation& op = *tensor.owner;
   if (op.result == nullptr) {
     return;
@@ -111,6 +136,7 @@ inline void allocate_output(operand& tensor, std::size_t rows, in_place_rule in_
     const auto index = static_cast<std::size_t>(&tensor - op.operands.data());
     const raw_view output = op.result->allocate(index, element, extents);
     check_output(output, element, extents);
+    check_memory(output, op.call.header.on_device, context.gpu);
     const bool is_in_place = in_place.allowed && tensor.input.is_direct() &&
                              output.where->is_contiguous() &&
                              tensor.input.data - output.data == in_place.shift;

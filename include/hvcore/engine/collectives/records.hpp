@@ -20,7 +20,8 @@ class gathered_records {
       offsets_[rank + 1] += offsets_[rank];
     }
     text_.resize(offsets_.back());
-    context.link.allgather(bytes_in(own), reinterpret_cast<std::byte*>(text_.data()), offsets_);
+    context.host.link->allgather(bytes_in(own), reinterpret_cast<std::byte*>(text_.data()),
+                                 offsets_);
   }
 
   [[nodiscard]] int size() const { return static_cast<int>(offsets_.size()) - 1; }

@@ -24,7 +24,7 @@ class batch_scatterer {
   void run() {
     for (operand* tensor : tensors_) {
       const std::size_t own_offset = shard_of(*tensor, context_.self).first * size();
-      allocate_output(*tensor, rows_of(*tensor, context_.self).count,
+      allocate_output(context_, *tensor, rows_of(*tensor, context_.self).count,
                       {.allowed = true, .shift = -static_cast<std::ptrdiff_t>(own_offset)});
     }
     if (how_.rule.op == reduce_op::adasum) {
@@ -33,7 +33,7 @@ class batch_scatterer {
       reduce_window(0, SIZE_MAX);
     } else {
       const std::size_t most =
-          std::max<std::size_t>(context_.properties.transfer_size / context_.ranks / size(), 1);
+          std::max<std::size_t>(context_.path->transfer_size / context_.ranks / size(), 1);
       for (std::size_t first = 0; first < shard_of(front_, 0).count; first += most) {
         reduce_window(first, most);
       }
@@ -72,10 +72,11 @@ class batch_scatterer {
     }
     const std::size_t own_bytes = context_.sends[context_.self].size();
     const bool lands_in_output = tensors_.size() == 1 && front_.output.is_direct();
-    std::byte* const output = lands_in_output && own_bytes != 0 ? front_.output.data + skip * size()
-                                                                : context_.spare.reserve(own_bytes);
+    std::byte* const output = lands_in_output && own_bytes != 0
+                                  ? front_.output.data + skip * size()
+                                  : context_.work().reserve(scratch::spare, own_bytes);
     if (reduces_segments(context_, op_)) {
-      context_.link.reducescatter(how_, context_.sends, output);
+      context_.link().reducescatter(how_, context_.sends, output);
     } else {
       reduce_shards(context_, op_, how_, output);
     }
@@ -89,12 +90,12 @@ class batch_scatterer {
     for (const operand* tensor : tensors_) {
       total += tensors_.size() > 1 ? tensor->count : std::min(tensor->count, most * context_.ranks);
     }
-    std::byte* next = context_.staging.reserve(total * size());
+    std::byte* next = context_.work().reserve(scratch::staging, total * size());
     for (std::size_t rank = 0; rank < context_.ranks; ++rank) {
       const std::byte* const start = next;
       for (const operand* tensor : tensors_) {
         const element_range part = shard_of(*tensor, rank, skip, most);
-        tensor->input.load(size(), part.first, part.count, next);
+        context_.load(*tensor, part.first, part.count, next);
         next += part.count * size();
       }
       context_.sends[rank] = {start, static_cast<std::size_t>(next - start)};
@@ -104,20 +105,18 @@ class batch_scatterer {
   void unpack(std::size_t skip, std::size_t most, const std::byte* from) const {
     for (const operand* tensor : tensors_) {
       const std::size_t count = shard_of(*tensor, context_.self, skip, most).count;
-      if (count != 0) {
-        tensor->output.store(size(), skip, count, from);
-      }
+      context_.store(*tensor, skip, count, from);
       from += count * size();
     }
   }
 
   /// Adasum's coefficients depend on all of a tensor, the shards of joined ranks included.
   void reduce_whole_and_keep_shard() {
-    std::byte* const whole = context_.staging.reserve(front_.size_bytes());
-    front_.input.load(size(), 0, front_.count, whole);
+    std::byte* const whole = context_.work().reserve(scratch::staging, front_.size_bytes());
+    context_.load(front_, 0, front_.count, whole);
     adasum(context_, op_, how_, front_.kernels, {whole, front_.size_bytes()});
     const element_range own = shard_of(front_, context_.self);
-    front_.output.store(size(), 0, own.count, whole + own.first * size());
+    context_.store(front_, 0, own.count, whole + own.first * size());
   }
 
   transfer_context& context_;

@@ -28,11 +28,13 @@ inline void cut_into_shards(transfer_context& context, const operation& op, cons
 
 /// Delivers the shards in `sends` among the contributors. Afterwards `incoming` has a place for
 /// each contributor, in rank order, and `inputs` points to each one's values of this rank's shard.
-/// This rank's own stay where they were.
+/// Among few ranks, this rank's own stay where they were.
 inline void exchange_shards(transfer_context& context, const operation& op) {
   const bool takes_part = op.contributes(context.rank);
   const const_bytes own = takes_part ? context.sends[context.self] : const_bytes();
-  std::byte* place = context.incoming.reserve(own.size() * context.contributor_count(op));
+  std::byte* place =
+      context.work().reserve(scratch::incoming, own.size() * context.contributor_count(op));
+  const bool own_stays = context.contributor_count(op) <= max_scattered_inputs;
   std::size_t largest = 0;
   context.inputs.clear();
   for (std::size_t rank = 0; rank < context.ranks; ++rank) {
@@ -40,15 +42,17 @@ inline void exchange_shards(transfer_context& context, const operation& op) {
     context.receives[rank] = {place, contributes ? own.size() : 0};
     if (contributes) {
       largest = std::max(largest, context.sends[rank].size());
-      context.inputs.push_back(rank == context.self ? own.data() : place);
+      context.inputs.push_back(rank == context.self && own_stays ? own.data() : place);
       place += own.size();
     }
     if (!contributes || !takes_part) {
       context.sends[rank] = {};
     }
   }
-  context.receives[context.self] = {};
-  context.link.alltoall(context.sends, context.receives, largest);
+  if (own_stays) {
+    context.receives[context.self] = {};
+  }
+  context.link().alltoall(context.sends, context.receives, largest);
 }
 
 /// Reduces the shards in `sends`; this rank's result goes to `output`.
@@ -57,7 +61,7 @@ inline void reduce_shards(transfer_context& context, const operation& op, const 
   exchange_shards(context, op);
   const std::size_t count = context.sends[context.self].size() / how.element.size;
   if (count != 0) {
-    how.kernel(how.rule, context.inputs, std::span(&output, 1), count);
+    context.work().reduce(how, context.inputs, output, count);
   }
 }
 
@@ -65,7 +69,7 @@ inline void reduce_shards(transfer_context& context, const operation& op, const 
 inline void gather_shards(transfer_context& context, std::byte* output) {
   const const_bytes own(output + context.offsets[context.self],
                         output + context.offsets[context.self + 1]);
-  context.link.allgather(own, output, context.offsets);
+  context.link().allgather(own, output, context.offsets);
 }
 
 }  // namespace hvcore::detail

@@ -13,7 +13,7 @@ namespace hvcore::detail {
 
 /// Rank 0's `value`, on every rank.
 [[gnu::cold]] inline std::int64_t from_rank_zero(transfer_context& context, std::int64_t value) {
-  context.link.broadcast({reinterpret_cast<std::byte*>(&value), sizeof(value)}, 0);
+  context.host.link->broadcast({reinterpret_cast<std::byte*>(&value), sizeof(value)}, 0);
   return value;
 }
 
@@ -29,8 +29,8 @@ inline std::int64_t nanoseconds_now() {
   }
   const auto measure = [&] {
     const std::int64_t filler = 0;
-    context.allgather_evenly(bytes_of(filler),
-                             context.spare.reserve(context.ranks * sizeof(filler)));
+    context.allgather_evenly(bytes_of(filler), context.host_work.reserve(
+                                                   scratch::spare, context.ranks * sizeof(filler)));
     const std::int64_t now = nanoseconds_now();
     return now - from_rank_zero(context, now);
   };

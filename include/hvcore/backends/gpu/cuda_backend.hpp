@@ -1,0 +1,57 @@
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include <hvcore/backends/gpu/cuda_device.hpp>
+
+namespace HVCORE_CUDA_NAMESPACE {
+
+/// Makes the link of a GPU backend, collectively.
+template <class Link, class Host>
+concept link_over = requires(Host& host, const link_context& context) {
+  { Link::connect(host, context) } -> std::convertible_to<std::unique_ptr<device_link>>;
+};
+
+/// A host backend, which negotiates and carries host tensors, with a link for GPU tensors.
+template <backend Host, link_over<Host> Link>
+class cuda_backend : public Host {
+ public:
+  /// Local rank r takes visible GPU `r % count`.
+  cuda_backend() = default;
+
+  explicit cuda_backend(int device) : device_(device) {}
+
+  explicit cuda_backend(Host host, std::optional<int> device = {})
+      : Host(std::move(host)), device_(device) {}
+
+  owned<device> connect_device(const device_context& context) {
+    Host& host = *this;
+    const auto check_peers = [&] {
+      if constexpr (watchful_backend<Host>) {
+        host.check_peers();
+      }
+    };
+    const auto make_link = [&](const link_context& link) -> std::unique_ptr<device_link> {
+      return Link::connect(host, link);
+    };
+    owned<device> made(new cuda_device({context, check_peers}, device_, make_link));
+    device_ = made->ordinal();
+    return made;
+  }
+
+  /// A subgroup stays on this GPU.
+  cuda_backend split(std::span<const int> members)
+    requires splitting_backend<Host>
+  {
+    return cuda_backend(Host::split(members), device_);
+  }
+
+ private:
+  std::optional<int> device_;
+};
+
+}  // namespace HVCORE_CUDA_NAMESPACE

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+
+#include <hvcore/any_view.hpp>
+#include <hvcore/spaces/device.hpp>
+
+namespace hvcore::detail {
+
+template <class Backend, class Space>
+concept serves =
+    std::same_as<Space, host_space> || (is_device_space<Space> && device_backend<Backend>);
+
+/// Typed views as the engine's arguments, which refer to them. The checks at compile time are all
+/// here, so that each is one short message.
+template <class Backend>
+class arguments {
+ public:
+  template <class View>
+  static view_list input(const View& view) {
+    return checked<access::read, with_kernels::no>(view);
+  }
+
+  template <class View>
+  static view_list in_place(const View& view) {
+    return checked<access::write, with_kernels::no>(view);
+  }
+
+  template <class View>
+  static view_list reduced_input(const View& view) {
+    return checked<access::read, with_kernels::yes>(view);
+  }
+
+  template <class View>
+  static view_list reduced_in_place(const View& view) {
+    return checked<access::write, with_kernels::yes>(view);
+  }
+
+  template <class Input, class Output>
+  static view_list output_for(const Input& /*input*/, const Output& output) {
+    static_assert(std::same_as<typename Input::value_type, typename Output::value_type>,
+                  "hvcore: the input and the output must have the same element type");
+    static_assert(std::same_as<typename Input::space, typename Output::space>,
+                  "hvcore: the input and the output must be in the same memory space");
+    return in_place(output);
+  }
+
+ private:
+  enum class access : bool { read, write };
+
+  template <access Access, with_kernels Kernels, class T, class Space>
+  static view_list checked(const tensor_view<T, Space>& view) {
+    static_assert(serves<Backend, Space>,
+                  "hvcore: this backend cannot use the tensor's memory space");
+    static_assert(Access == access::read || !std::is_const_v<T>,
+                  "hvcore: an output must not be const");
+    static_assert(
+        Kernels == with_kernels::no || reducible<std::remove_cv_t<T>>,
+        "hvcore: only float, double, float16, bfloat16, integers and bool can be reduced");
+    return view_list::of<Kernels>(&view);
+  }
+};
+
+}  // namespace hvcore::detail

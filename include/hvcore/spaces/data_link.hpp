@@ -1,0 +1,66 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+
+#include <hvcore/backend.hpp>
+#include <hvcore/support/lean_vector.hpp>
+
+namespace hvcore::detail {
+
+/// The data collectives on the memory of one space. <hvcore/backend.hpp> has the contracts. Only
+/// alltoall is required: the other movements are built from it here, and reductions in the engine.
+class data_link {
+ public:
+  explicit data_link(const topology& place = {}) : place_(place) {}
+  data_link(const data_link&) = delete;
+  data_link& operator=(const data_link&) = delete;
+  virtual ~data_link() = default;
+
+  virtual void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
+                        std::size_t largest) = 0;
+
+  virtual void broadcast(mutable_bytes data, int root) {
+    sends_.assign(ranks(), place_.rank == root ? data : mutable_bytes());
+    receives_.assign(ranks(), {});
+    receives_[static_cast<std::size_t>(root)] = data;
+    alltoall(sends_, receives_, data.size());
+  }
+
+  virtual void allgather(const_bytes input, std::byte* output,
+                         std::span<const std::size_t> offsets) {
+    sends_.assign(ranks(), input);
+    receives_.clear();
+    std::size_t largest = 0;
+    for (std::size_t rank = 0; rank < ranks(); ++rank) {
+      receives_.push_back({output + offsets[rank], offsets[rank + 1] - offsets[rank]});
+      largest = std::max(largest, receives_.back().size());
+    }
+    alltoall(sends_, receives_, largest);
+  }
+
+  /// The reductions are called only where the query before them says yes.
+  [[nodiscard]] virtual bool reduces_segments() const { return false; }
+  virtual void allreduce(const reduction& /*how*/, std::span<const segment> /*segments*/) {}
+  virtual void reducescatter(const reduction& /*how*/, std::span<const const_bytes> /*shards*/,
+                             std::byte* /*output*/) {}
+
+  virtual bool reduces_array(element_type /*type*/, reduce_op /*op*/) { return false; }
+  virtual void reduce_array(const std::byte* /*input*/, std::byte* /*output*/,
+                            std::size_t /*count*/, element_type /*type*/, reduce_op /*op*/,
+                            int /*root*/) {}
+
+ protected:
+  [[nodiscard]] const topology& place() const { return place_; }
+  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(place_.size); }
+  [[nodiscard]] std::size_t self() const { return static_cast<std::size_t>(place_.rank); }
+  void set_place(const topology& place) { place_ = place; }
+
+ private:
+  topology place_;
+  lean_vector<const_bytes> sends_;
+  lean_vector<mutable_bytes> receives_;
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,23 @@
+// usage: mpiexec -n RANKS gpu_conformance_mpi nccl|staged
+
+#include <cstdio>
+
+#include <hvcore/backends/mpi.hpp>
+
+#include "conformance/suite.hpp"
+#include "gpu/mirrored_communicator.hpp"
+
+int main(int argc, char** argv) try {
+  test::expect(argc == 2);
+  test::skip_without_gpu();
+  test::any_link::chosen = argv[1];
+  const hvcore::communicator<hvcore::mpi_backend> world;
+  test::let_nccl_share_gpus(world.rank(), world.size());
+  for (const hvcore::config& settings : conformance::configurations()) {
+    test::mirrored_communicator comm{test::gpu_communicator<hvcore::mpi_backend>(settings)};
+    conformance::run_suite(comm);
+  }
+} catch (const std::exception& problem) {
+  std::fprintf(stderr, "%s\n", problem.what());
+  return 1;
+}

@@ -1,0 +1,207 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "gpu/support.hpp"
+
+namespace test {
+
+/// Host memory that stands for a fusion buffer on the GPU.
+struct mirrored_buffer {
+  hvcore::fusion_buffer<hvcore::cuda_space> on_gpu;
+  hvcore::tensor<std::byte> on_host;
+};
+
+/// What the calls of one communicator share.
+struct mirror_context {
+  int device = 0;
+  gpu_stream producer{};
+  gpu_stream consumer{};
+  gpu_stream allocators{};
+  std::vector<std::weak_ptr<mirrored_buffer>> buffers{};
+  std::atomic<int> waits = 0;
+};
+
+/// Copies on the GPU of one call's host tensors. They keep their strides, gaps, alignment and
+/// overlaps, and are copied back whole, so whatever the call does to them shows on the host.
+class mirror {
+ public:
+  explicit mirror(std::shared_ptr<mirror_context> context) : context_(std::move(context)) {}
+
+  [[nodiscard]] mirror_context& context() const { return *context_; }
+
+  // Each argument of a call is first noted and then, after upload(), translated.
+
+  template <class T>
+  void note(const hvcore::tensor_view<T>& view) {
+    note(hvcore::detail::erase_type<hvcore::detail::with_kernels::no>(view));
+  }
+
+  template <class AnyView>
+  void note(const hvcore::basic_view_group<AnyView>& group) {
+    for (std::size_t i = 0; i < list_of(group).size(); ++i) {
+      note(list_of(group)[i]);
+    }
+  }
+
+  template <class Allocator>
+  void note(const Allocator& /*allocator*/) {}
+
+  void upload(const gpu_stream& stream) {
+    for (region& each : regions_) {
+      if (!each.on_gpu) {
+        each.on_gpu = place(each, stream);
+        each.before.assign(each.first, each.end);
+        stream.copy(each.on_gpu.get(), each.first, each.before.size());
+      }
+    }
+  }
+
+  template <class T>
+  gpu_view<T> translate(const hvcore::tensor_view<T>& view) {
+    return translate<T>(view.data(), layout_of(view));
+  }
+
+  template <class AnyView>
+  std::vector<hvcore::any_view> translate(const hvcore::basic_view_group<AnyView>& group) {
+    std::vector<hvcore::any_view> views;
+    for (std::size_t i = 0; i < list_of(group).size(); ++i) {
+      const hvcore::detail::raw_view raw = list_of(group)[i];
+      if (raw.element == hvcore::element_of<float>) {
+        views.emplace_back(translate<float>(raw.data, *raw.where));
+      } else {
+        expect(raw.element == hvcore::element_of<std::int64_t>);
+        views.emplace_back(translate<std::int64_t>(raw.data, *raw.where));
+      }
+    }
+    return views;
+  }
+
+  template <class Allocator>
+  auto translate(const Allocator& allocator) {
+    return [this, allocator](const auto&... arguments)
+               -> gpu_view<typename decltype(allocator(arguments...))::element_type> {
+      const auto on_host = allocator(arguments...);
+      note(on_host);
+      upload(context_->allocators);
+      context_->allocators.finish();
+      return translate(on_host);
+    };
+  }
+
+  /// Writes only what has changed, since inputs may be const or in use by other calls.
+  void download() {
+    for (const region& each : regions_) {
+      const auto after =
+          context_->consumer.download(gpu_view<std::byte>(each.on_gpu.get(), each.before.size()));
+      if (after != each.before) {
+        std::ranges::copy(after, each.first);
+      }
+    }
+    regions_.clear();
+  }
+
+ private:
+  struct region {
+    std::byte* first;
+    std::byte* end;
+    std::shared_ptr<std::byte> on_gpu{};
+    std::vector<std::byte> before{};
+  };
+
+  void note(const hvcore::detail::raw_view& view) {
+    if (view.data == nullptr || view.where->count() == 0) {
+      return;
+    }
+    hvcore::detail::offset_set offsets;
+    std::byte* const first = view.data + offsets.add(*view.where, view.element.size);
+    region added{first, first + offsets.largest() + view.element.size};
+    std::erase_if(regions_, [&](const region& other) {
+      const bool overlaps = other.first < added.end && added.first < other.end;
+      added = overlaps ? region{std::min(added.first, other.first), std::max(added.end, other.end)}
+                       : added;
+      return overlaps;
+    });
+    regions_.push_back(added);
+  }
+
+  [[nodiscard]] std::shared_ptr<std::byte> place(const region& part,
+                                                 const gpu_stream& stream) const {
+    for (const auto& each : context_->buffers) {
+      const auto buffer = each.lock();
+      if (buffer && part.first >= buffer->on_host.begin() && part.end <= buffer->on_host.end()) {
+        return {buffer, buffer->on_gpu.data() + (part.first - buffer->on_host.begin())};
+      }
+    }
+    const std::size_t skew = reinterpret_cast<std::uintptr_t>(part.first) % 64;
+    const auto memory = stream.allocate(skew + static_cast<std::size_t>(part.end - part.first));
+    return {memory, memory.get() + skew};
+  }
+
+  template <class T>
+  gpu_view<T> translate(const void* data, const hvcore::detail::layout& laid) {
+    hvcore::stride_list strides;
+    for (std::size_t d = 0; d < laid.extents().size(); ++d) {
+      strides.push_back(laid.stride(d));
+    }
+    const auto* const at = static_cast<const std::byte*>(data);
+    for (const region& each : regions_) {
+      if (at >= each.first && at < each.end) {
+        return {reinterpret_cast<T*>(each.on_gpu.get() + (at - each.first)), laid.extents(),
+                strides};
+      }
+    }
+    return {nullptr, laid.extents(), strides};
+  }
+
+  std::shared_ptr<mirror_context> context_;
+  std::vector<region> regions_;
+};
+
+// The results of calls, brought to the host.
+
+inline hvcore::any_tensor to_host(hvcore::any_tensor&& result, const gpu_stream& stream) {
+  hvcore::any_tensor copy(result.element(), result.extents());
+  expect(result.on_device());
+  stream.copy(copy.data(), result.data(), result.size() * result.element().size);
+  stream.finish();
+  return copy;
+}
+
+template <class T>
+hvcore::tensor<T> to_host(hvcore::tensor<T, hvcore::cuda_space>&& result,
+                          const gpu_stream& stream) {
+  hvcore::tensor<T> copy(result.extents());
+  stream.copy(copy.data(), result.data(), result.size() * sizeof(T));
+  stream.finish();
+  return copy;
+}
+
+inline auto to_host(std::vector<hvcore::any_tensor>&& results, const gpu_stream& stream) {
+  for (hvcore::any_tensor& each : results) {
+    each = to_host(std::move(each), stream);
+  }
+  return std::move(results);
+}
+
+template <class T>
+hvcore::alltoall_result<T> to_host(hvcore::alltoall_result<T, hvcore::cuda_space>&& result,
+                                   const gpu_stream& stream) {
+  return {to_host(std::move(result.values), stream), result.splits};
+}
+
+template <class Index, class T>
+hvcore::sparse_rows<Index, T> to_host(hvcore::sparse_rows<Index, T, hvcore::cuda_space>&& result,
+                                      const gpu_stream& stream) {
+  return {to_host(std::move(result.indices), stream), to_host(std::move(result.rows), stream)};
+}
+
+inline auto to_host(std::vector<std::size_t>&& splits, const gpu_stream& /*stream*/) {
+  return std::move(splits);
+}
+
+}  // namespace test

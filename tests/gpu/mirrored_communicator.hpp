@@ -1,0 +1,173 @@
+// Lets the conformance suite, which works on host tensors, drive a GPU communicator. Each call's
+// tensors are produced on one stream and consumed on another, with nothing but hvcore between them.
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <utility>
+
+#include "conformance/model.hpp"
+#include "gpu/mirror.hpp"
+
+namespace test {
+
+template <class Result>
+class mirrored_request {
+ public:
+  mirrored_request() = default;
+
+  mirrored_request(std::unique_ptr<mirror> copies, hvcore::basic_request<Result> request)
+      : context_(&copies->context()), copies_(std::move(copies)), request_(std::move(request)) {}
+
+  mirrored_request(mirrored_request&&) noexcept = default;
+  mirrored_request& operator=(mirrored_request&&) noexcept = default;
+
+  ~mirrored_request() {
+    request_ = {};
+    copy_back_when_idle();
+  }
+
+  /// Every other wait leaves the waiting to the consumer's stream.
+  auto wait() {
+    const bool on_stream = context_ != nullptr && ++context_->waits % 2 == 0;
+    const auto finish = [&] {
+      try {
+        return on_stream ? request_.wait(context_->consumer) : request_.wait();
+      } catch (...) {
+        copy_back_when_idle();
+        throw;
+      }
+    };
+    if constexpr (std::is_void_v<Result>) {
+      finish();
+      copy_back();
+    } else {
+      Result result = finish();
+      copy_back();
+      const cuda::device_scope scope(context_->device);
+      return to_host(std::move(result), context_->consumer);
+    }
+  }
+
+  bool test() {
+    const bool finished = request_.test();
+    if (finished) {
+      copy_back();
+    }
+    return finished;
+  }
+
+ private:
+  void copy_back() {
+    if (copies_) {
+      const cuda::device_scope scope(context_->device);
+      copies_->download();
+    }
+  }
+
+  /// A call that failed has not waited for its producer.
+  void copy_back_when_idle() {
+    if (copies_) {
+      context_->producer.finish();
+      copy_back();
+    }
+  }
+
+  mirror_context* context_ = nullptr;
+  std::unique_ptr<mirror> copies_;
+  hvcore::basic_request<Result> request_;
+};
+
+// A member function cannot be passed by name, so each collective's four forms come from these.
+#define MIRROR_FORMS(name, options_type, First, ...)                                              \
+  template <__VA_ARGS__>                                                                          \
+  auto name##_async(const First& first, const hvcore::options_type& options = {}) {               \
+    return start(MIRROR_CALL(name), options, first);                                              \
+  }                                                                                               \
+  template <__VA_ARGS__>                                                                          \
+  auto name(const First& first, const hvcore::options_type& options = {}) {                       \
+    return name##_async(first, options).wait();                                                   \
+  }                                                                                               \
+  template <__VA_ARGS__, not_options Second = hvcore::view_group>                                 \
+  auto name##_async(const First& first, const Second& second,                                     \
+                    const hvcore::options_type& options = {}) {                                   \
+    return start(MIRROR_CALL(name), options, first, second);                                      \
+  }                                                                                               \
+  template <__VA_ARGS__, not_options Second = hvcore::view_group>                                 \
+  auto name(const First& first, const Second& second, const hvcore::options_type& options = {}) { \
+    return name##_async(first, second, options).wait();                                           \
+  }
+
+#define MIRROR_CALL(name) [this](const auto&... all) { return this->Real::name##_async(all...); }
+
+template <class T>
+concept not_options = !requires(T options) { options.name; };
+
+/// Calls without tensors go straight to the real communicator.
+template <class Real>
+class mirrored_communicator : public Real {
+ public:
+  explicit mirrored_communicator(Real real) : Real(std::move(real)) {
+    if (*this) {
+      const cuda::device_scope scope(this->device());
+      context_ = std::make_shared<mirror_context>();
+      context_->device = this->device();
+    }
+  }
+
+  MIRROR_FORMS(allreduce, allreduce_options, View, class View)
+  MIRROR_FORMS(reduce, reduce_options, View, class View)
+  MIRROR_FORMS(reducescatter, reducescatter_options, View, class View)
+  MIRROR_FORMS(broadcast, broadcast_options, View, class View)
+  MIRROR_FORMS(allgather, allgather_options, View, class View)
+  MIRROR_FORMS(alltoall, alltoall_options, View, class View)
+  MIRROR_FORMS(sparse_allreduce, sparse_allreduce_options, View, class View)
+  MIRROR_FORMS(grouped_allreduce, allreduce_options, hvcore::view_group, class = void)
+  MIRROR_FORMS(grouped_allgather, allgather_options, hvcore::view_group, class = void)
+  MIRROR_FORMS(grouped_reducescatter, reducescatter_options, hvcore::view_group, class = void)
+
+  hvcore::fusion_buffer<> make_fusion_buffer(std::size_t size) {
+    const auto made = std::make_shared<mirrored_buffer>();
+    made->on_gpu = Real::make_fusion_buffer(size);
+    made->on_host = hvcore::tensor<std::byte>(size);
+    const cuda::device_scope scope(this->device());
+    context_->consumer.copy(made->on_host.data(), made->on_gpu.data(), size);
+    context_->consumer.finish();
+    context_->buffers.push_back(made);
+    return {{made, made->on_host.data()}, size};
+  }
+
+  mirrored_communicator split(int color, int key = 0) {
+    return mirrored_communicator(Real::split(color, key));
+  }
+
+  mirrored_communicator subgroup(const std::vector<int>& ranks) {
+    return mirrored_communicator(Real::subgroup(ranks));
+  }
+
+ private:
+  template <class Call, class Options, class... Arguments>
+  auto start(Call call, Options options, const Arguments&... arguments) {
+    auto copies = std::make_unique<mirror>(context_);
+    (copies->note(arguments), ...);
+    {
+      const cuda::device_scope scope(this->device());
+      copies->upload(context_->producer);
+    }
+    options.stream = context_->producer;
+    auto request = call(copies->translate(arguments)..., options);
+    return mirrored_request(std::move(copies), std::move(request));
+  }
+
+  std::shared_ptr<mirror_context> context_;
+};
+
+#undef MIRROR_CALL
+#undef MIRROR_FORMS
+
+}  // namespace test
+
+template <class Real, class Result>
+struct conformance::request_type<test::mirrored_communicator<Real>, Result> {
+  using type = test::mirrored_request<Result>;
+};

@@ -1,0 +1,103 @@
+// Devices, errors and counters.
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "internals.hpp"
+
+namespace {
+
+thread_local cudaError_t last_error = cudaSuccess;
+thread_local int current = 0;
+thread_local std::string last_range;
+thread_local int open_ranges = 0;
+
+int device_count() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
+  return visible != nullptr && *visible == '\0' ? 0 : 8;
+}
+
+}  // namespace
+
+namespace stand_in {
+
+void broken_rule(const char* rule) {
+  std::fprintf(stderr, "stand-in: broken rule: %s\n", rule);
+  std::abort();
+}
+
+cudaError_t failed(cudaError_t code) {
+  return last_error = code;
+}
+
+int current_device() {
+  return current;
+}
+
+void pause_briefly() {
+  std::this_thread::sleep_for(std::chrono::microseconds(20));
+}
+
+totals& counted() {
+  static totals all;
+  return all;
+}
+
+const std::string& last_profiler_range() {
+  return last_range;
+}
+
+}  // namespace stand_in
+
+const char* cudaGetErrorString(cudaError_t code) {
+  constexpr std::array names{"no error",
+                             "invalid argument",
+                             "out of memory",
+                             "no CUDA-capable device is detected",
+                             "invalid resource handle",
+                             "device not ready"};
+  return names.at(code);
+}
+
+cudaError_t cudaGetLastError() {
+  return std::exchange(last_error, cudaSuccess);
+}
+
+cudaError_t cudaPeekAtLastError() {
+  return last_error;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = device_count();
+  return *count != 0 ? cudaSuccess : stand_in::failed(cudaErrorNoDevice);
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = current;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= device_count()) {
+    return stand_in::failed(cudaErrorInvalidValue);
+  }
+  current = device;
+  return cudaSuccess;
+}
+
+int nvtxRangePushA(const char* label) {
+  last_range = label;
+  return open_ranges++;
+}
+
+int nvtxRangePop() {
+  if (open_ranges == 0) {
+    stand_in::broken_rule("a range is popped on the thread that pushed it");
+  }
+  return --open_ranges;
+}

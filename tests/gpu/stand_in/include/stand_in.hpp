@@ -1,0 +1,35 @@
+// What tests can ask of the stand-in for CUDA and NCCL.
+//
+// It has eight GPUs. Streams are as late as they may be: work starts only when something waits for
+// it, or after 20 ms. New memory is filled with rubbish and freed memory is unmapped. Where the
+// processor has protection keys, host code that touches GPU memory crashes. A call that breaks one
+// of these documented rules fails, or ends the process with the rule's name:
+//
+// - events, streams and kernels belong to one device;
+// - only the base of a cudaMalloc block is exported, never to its own process, and an exporter
+//   frees memory or an event only after all importers have closed it;
+// - NCCL gets GPU memory, the same call on every rank, and in-place buffers at the right offset;
+// - NCCL is called by one thread at a time, and not while a non-blocking call is in progress;
+// - two NCCL ranks on one host do not share a GPU.
+#pragma once
+
+#include <atomic>
+#include <string>
+
+namespace stand_in {
+
+struct totals {
+  std::atomic<int> allocations;        ///< Of memory, events and streams.
+  std::atomic<int> device_wide_waits;  ///< Frees, and first launches of kernels not yet loaded.
+  std::atomic<int> launches;
+};
+
+totals& counted();
+
+/// Of the calling thread.
+const std::string& last_profiler_range();
+
+/// From now on NCCL's work never ends, and its asynchronous error is set.
+void cut_network();
+
+}  // namespace stand_in

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cuda_runtime.h>
+#include <stand_in.hpp>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include <hvcore/platform/memory.hpp>
+#include <hvcore/support/bytes.hpp>
+
+namespace stand_in {
+
+[[noreturn]] void broken_rule(const char* rule);
+
+/// Returns `code`, which becomes the thread's last error.
+cudaError_t failed(cudaError_t code);
+
+int current_device();
+void pause_briefly();
+
+/// Lets the calling thread, and those it starts, touch GPU memory.
+void become_gpu();
+
+/// Whether all of the range lies in one allocation on a GPU.
+bool is_gpu_memory(const void* pointer, std::size_t size);
+
+/// Waits for every stream.
+void synchronize_device();
+
+class stream {
+ public:
+  /// Null for a handle that is not a stream.
+  static std::shared_ptr<stream> find(cudaStream_t handle);
+
+  explicit stream(int device) : device_(device) {}
+
+  [[nodiscard]] int device() const { return device_; }
+
+  /// Returns the work's number, from 1.
+  std::uint64_t push(std::function<void()> work);
+  std::uint64_t pushed();
+
+  /// Whether that much work is done. Asking starts it.
+  bool has_reached(std::uint64_t number);
+  void wait_for(std::uint64_t number);
+
+  /// The stream's thread. Returns when the stream is closed and empty.
+  void serve();
+  void close();
+
+ private:
+  struct item {
+    std::function<void()> work;
+    std::chrono::steady_clock::time_point due;
+  };
+
+  void demand(std::uint64_t number);
+
+  int device_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<item> items_;
+  std::uint64_t pushed_ = 0;
+  std::uint64_t demanded_ = 0;
+  std::uint64_t done_ = 0;
+  bool closed_ = false;
+};
+
+/// Zeroed memory that other processes can open, and that knows how many have.
+class shareable {
+ public:
+  explicit shareable(std::size_t size);
+  explicit shareable(const cudaIpcMemHandle_t& handle);
+  shareable(const shareable&) = delete;
+  shareable& operator=(const shareable&) = delete;
+  ~shareable();
+
+  [[nodiscard]] cudaIpcMemHandle_t handle() const;
+  [[nodiscard]] bool is_open_elsewhere() const { return !imported_ && importers() != 0; }
+  [[nodiscard]] std::byte* data() const { return pages_.data() + hvcore::detail::page_size(); }
+  [[nodiscard]] std::size_t size() const { return size_ - hvcore::detail::page_size(); }
+
+ private:
+  shareable(hvcore::detail::file_descriptor file, bool imported);
+
+  [[nodiscard]] std::atomic<int>& importers() const {
+    return *reinterpret_cast<std::atomic<int>*>(pages_.data());
+  }
+
+  hvcore::detail::file_descriptor file_;
+  bool imported_;
+  std::size_t size_;
+  hvcore::detail::mapping pages_;
+};
+
+}  // namespace stand_in

@@ -1,0 +1,134 @@
+// What the GPU tests share. All of it runs on a real GPU and on the stand-in alike.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <hvcore/backends/cuda_ipc.hpp>
+#include <hvcore/backends/cuda_staged.hpp>
+#include <hvcore/backends/nccl.hpp>
+
+#include "support/expect.hpp"
+
+namespace test {
+
+namespace cuda = hvcore::detail::cuda;
+
+template <class T>
+using gpu_view = hvcore::tensor_view<T, hvcore::cuda_space>;
+
+inline void ok(cudaError_t code, const where& at = where::current()) {
+  if (code != cudaSuccess) {
+    fail(cudaGetErrorString(code), at);
+  }
+}
+
+inline int gpu_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+/// Ends the process with the status that ctest and scripts/gpu-check take for "skipped". A child
+/// asks, because a process that has used CUDA cannot fork ranks.
+inline void skip_without_gpu() {
+  hvcore::detail::child_process probe([] { return gpu_count() != 0 ? 0 : 1; });
+  while (!probe.has_ended()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  if (probe.status() != 0) {
+    std::puts("Skipped: there is no GPU.");
+    std::exit(77);  // NOLINT(concurrency-mt-unsafe)
+  }
+}
+
+/// NCCL refuses two ranks on one GPU unless it takes them for different hosts. It reads these once.
+inline void let_nccl_share_gpus(int rank, int size) {
+  // NOLINTBEGIN(concurrency-mt-unsafe): nothing else reads the environment yet.
+  if (gpu_count() < size) {
+    ::setenv("NCCL_HOSTID", ("rank" + std::to_string(rank)).c_str(), 1);
+    ::setenv("NCCL_NET", "Socket", 1);
+  }
+  ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  ::setenv("NCCL_RAS_ENABLE", "0", 1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
+/// Any of the three links, so that a test is compiled once for all.
+struct any_link {
+  static inline std::string chosen;  ///< "nccl", "ipc" or "staged".
+
+  template <class Host>
+  static std::unique_ptr<cuda::device_link> connect(Host& host, const cuda::link_context& context) {
+    if constexpr (hvcore::allocating_backend<Host>) {
+      if (chosen == "ipc") {
+        return cuda::ipc_link::connect(host, context);
+      }
+    }
+    if (chosen == "nccl") {
+      return cuda::nccl_link::connect(host, context);
+    }
+    expect(chosen == "staged");
+    return cuda::staged_link::connect(host, context);
+  }
+};
+
+template <class Host = hvcore::shm_backend>
+using gpu_communicator = hvcore::communicator<cuda::cuda_backend<Host, any_link>>;
+
+/// A stream of the current device.
+class gpu_stream {
+ public:
+  operator cudaStream_t() const { return handle_.get(); }  // NOLINT(*-explicit-*)
+  void finish() const { ok(cudaStreamSynchronize(*this)); }
+
+  void copy(void* to, const void* from, std::size_t size) const {
+    cuda::copy_async(to, from, size, *this);
+  }
+
+  /// Usable and freed in this stream's order.
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const {
+    int device = 0;
+    ok(cudaGetDevice(&device));
+    const auto memory = std::make_shared<cuda::pooled_memory>(size, device, handle_);
+    return {memory, memory->get()};
+  }
+
+  template <class T>
+  [[nodiscard]] std::vector<std::remove_const_t<T>> download(const gpu_view<T>& view) const {
+    std::vector<std::remove_const_t<T>> values(view.size());
+    copy(values.data(), view.data(), view.size_bytes());
+    finish();
+    return values;
+  }
+
+ private:
+  cuda::shared_stream handle_ = cuda::make_stream();
+};
+
+/// A copy of `values`, ready for any stream.
+template <class T>
+class gpu_array {
+ public:
+  explicit gpu_array(const std::vector<T>& values)
+      : memory_(stream_.allocate(values.size() * sizeof(T))), size_(values.size()) {
+    stream_.copy(data(), values.data(), view().size_bytes());
+    stream_.finish();
+  }
+
+  [[nodiscard]] std::byte* bytes() const { return memory_.get(); }
+  [[nodiscard]] T* data() const { return reinterpret_cast<T*>(bytes()); }
+  [[nodiscard]] gpu_view<T> view() const { return {data(), size_}; }
+
+  /// What is there now, whatever other streams have yet to do.
+  [[nodiscard]] std::vector<T> values() const { return stream_.download(view()); }
+
+ private:
+  gpu_stream stream_;
+  std::shared_ptr<std::byte> memory_;
+  std::size_t size_;
+};
+
+}  // namespace test
