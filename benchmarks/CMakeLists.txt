@@ -8,3 +8,8 @@ if(TARGET hvcore::mpi)
     target_link_libraries(${benchmark} PRIVATE hvcore::mpi)
   endforeach()
 endif()
+
+if(HVCORE_USE_CUDA)
+  add_executable(gpu_benchmark gpu.cu)
+  target_link_libraries(gpu_benchmark PRIVATE hvcore::nccl)
+endif()

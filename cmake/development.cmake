@@ -2,15 +2,20 @@
 
 option(HVCORE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 option(HVCORE_USE_MPI "Build the programs that need MPI, if it is found" ON)
+option(HVCORE_USE_CUDA "Build the GPU programs with nvcc, not against the stand-in" OFF)
 set(HVCORE_SANITIZERS "" CACHE STRING "Passed to -fsanitize=")
 
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion)
+set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion)
+set(nvcc_warnings -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 if(HVCORE_WARNINGS_AS_ERRORS)
-  add_compile_options(-Werror)
+  list(APPEND warnings -Werror)
+  list(APPEND nvcc_warnings --Werror=all-warnings)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>"
+                    "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_warnings}>")
 if(HVCORE_SANITIZERS)
   add_compile_options(-fsanitize=${HVCORE_SANITIZERS} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -g1 -O1 -D_GLIBCXX_ASSERTIONS)
@@ -24,6 +29,14 @@ if(HVCORE_USE_MPI)
   if(problem)
     message(STATUS "Leaving out the programs that need MPI. ${problem}")
   endif()
+endif()
+
+if(HVCORE_USE_CUDA)
+  hvcore_provide_component(nccl problem)
+  if(problem)
+    message(FATAL_ERROR "${problem}")
+  endif()
+  enable_language(CUDA)
 endif()
 
 # Installing needs only CMake, so a missing library leaves programs out instead of failing.

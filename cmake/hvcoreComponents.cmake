@@ -1,5 +1,55 @@
 # The optional components. The installed package and a source build both use this file, so they
 # offer the same targets, and an installed package does not depend on what its builder had.
+#
+# Each hvcore_locate_<component> sets `libraries` and `includes`, or `advice` for the user.
+
+macro(hvcore_locate_mpi)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI 3.1 QUIET COMPONENTS CXX)
+  if(MPI_CXX_FOUND)
+    set(libraries hvcore::hvcore MPI::MPI_CXX)
+  else()
+    string(CONCAT advice
+      "needs MPI 3.1 or later, and none was found. Install one (Debian and Ubuntu: "
+      "libopenmpi-dev), or set MPI_HOME to its prefix or MPI_CXX_COMPILER to its mpicxx.")
+  endif()
+endmacro()
+
+macro(hvcore_locate_cuda)
+  find_package(CUDAToolkit 12 QUIET)
+  if(CUDAToolkit_FOUND)
+    set(libraries hvcore::hvcore CUDA::toolkit ${CMAKE_DL_LIBS})  # NVTX loads its tool.
+  else()
+    string(CONCAT advice
+      "needs the CUDA toolkit 12 or later, and none was found. Set CUDAToolkit_ROOT to its prefix "
+      "or CMAKE_CUDA_COMPILER to its nvcc.")
+  endif()
+  # Before 3.25.2, CMake does not know nvcc's flag for C++20. A cache entry reaches every directory.
+  if(CUDAToolkit_FOUND AND CMAKE_VERSION VERSION_LESS 3.25.2)
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+  endif()
+endmacro()
+
+macro(hvcore_locate_nccl)
+  hvcore_provide_component(cuda advice)
+  set(prefixes ${NCCL_ROOT} $ENV{NCCL_ROOT} ${CUDAToolkit_BIN_DIR}/..)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${prefixes} PATH_SUFFIXES include)
+  # NCCL's Python package has only the versioned name.
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR HINTS ${prefixes}
+    PATH_SUFFIXES lib lib64)
+  mark_as_advanced(NCCL_INCLUDE_DIR NCCL_LIBRARY)
+  if(advice)
+    string(PREPEND advice "builds on another: ")
+  elseif(EXISTS "${NCCL_INCLUDE_DIR}/nccl.h" AND NCCL_LIBRARY)
+    set(libraries hvcore::cuda ${NCCL_LIBRARY})
+    set(includes ${NCCL_INCLUDE_DIR})
+  else()
+    string(CONCAT advice
+      "needs NCCL, and none was found. Set NCCL_ROOT to its prefix, or NCCL_INCLUDE_DIR and "
+      "NCCL_LIBRARY.")
+  endif()
+endmacro()
 
 # Defines hvcore::<component>. Sets <problem> to nothing, or to what the user must do.
 function(hvcore_provide_component component problem)
@@ -7,20 +57,17 @@ function(hvcore_provide_component component problem)
   if(TARGET hvcore::${component})
     return()
   endif()
-
-  if(NOT component STREQUAL "mpi")
-    set(${problem} "hvcore has no component '${component}'. The components are: mpi." PARENT_SCOPE)
+  if(NOT COMMAND hvcore_locate_${component})
+    set(${problem} "hvcore has no component '${component}'. The components are: mpi, cuda, nccl."
+      PARENT_SCOPE)
     return()
   endif()
 
-  set(MPI_CXX_SKIP_MPICXX ON)
-  find_package(MPI 3.1 QUIET COMPONENTS CXX)
-  if(NOT MPI_CXX_FOUND)
-    string(CONCAT advice
-      "hvcore's component 'mpi' needs MPI 3.1 or later, and none was found. Install one (Debian "
-      "and Ubuntu: libopenmpi-dev), or set MPI_HOME to its prefix or MPI_CXX_COMPILER to its "
-      "mpicxx.")
-    set(${problem} "${advice}" PARENT_SCOPE)
+  set(advice "")
+  set(includes "")
+  cmake_language(CALL hvcore_locate_${component})
+  if(advice)
+    set(${problem} "hvcore's component '${component}' ${advice}" PARENT_SCOPE)
     return()
   endif()
 
@@ -28,11 +75,13 @@ function(hvcore_provide_component component problem)
   # directory that found it, as hvcore::hvcore then does.
   get_target_property(is_imported hvcore::hvcore IMPORTED)
   if(is_imported)
-    add_library(hvcore::mpi INTERFACE IMPORTED)
-    target_link_libraries(hvcore::mpi INTERFACE hvcore::hvcore MPI::MPI_CXX)
+    set(target hvcore::${component})
+    add_library(${target} INTERFACE IMPORTED)
   else()
-    add_library(hvcore_mpi INTERFACE)
-    add_library(hvcore::mpi ALIAS hvcore_mpi)
-    target_link_libraries(hvcore_mpi INTERFACE hvcore::hvcore MPI::MPI_CXX)
+    set(target hvcore_${component})
+    add_library(${target} INTERFACE)
+    add_library(hvcore::${component} ALIAS ${target})
   endif()
+  target_link_libraries(${target} INTERFACE ${libraries})
+  target_include_directories(${target} SYSTEM INTERFACE ${includes})
 endfunction()

@@ -1,10 +1,18 @@
 hvcore_find_or_return(Eigen3 "the Fashion-MNIST trainer" NO_MODULE)
 hvcore_find_or_return(ZLIB "the Fashion-MNIST trainer")
 
-add_executable(fashion_mnist main.cpp)
-target_link_libraries(fashion_mnist PRIVATE hvcore::hvcore Eigen3::Eigen ZLIB::ZLIB)
-target_compile_definitions(fashion_mnist PRIVATE EIGEN_NO_DEBUG)
+add_library(fashion_mnist_common INTERFACE)
+target_link_libraries(fashion_mnist_common INTERFACE hvcore::hvcore ZLIB::ZLIB)
 if(TARGET hvcore::mpi)
-  target_link_libraries(fashion_mnist PRIVATE hvcore::mpi)
-  target_compile_definitions(fashion_mnist PRIVATE FASHION_MNIST_WITH_MPI)
+  target_link_libraries(fashion_mnist_common INTERFACE hvcore::mpi)
+  target_compile_definitions(fashion_mnist_common INTERFACE FASHION_MNIST_WITH_MPI)
+endif()
+
+add_executable(fashion_mnist main.cpp)
+target_link_libraries(fashion_mnist PRIVATE fashion_mnist_common Eigen3::Eigen)
+target_compile_definitions(fashion_mnist PRIVATE EIGEN_NO_DEBUG)
+
+if(HVCORE_USE_CUDA)
+  add_executable(fashion_mnist_cuda main.cu)
+  target_link_libraries(fashion_mnist_cuda PRIVATE fashion_mnist_common hvcore::nccl)
 endif()

@@ -3,32 +3,39 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <numeric>
 #include <random>
 #include <span>
 #include <stdexcept>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include <hvcore/communicator.hpp>
 
 #include "dataset.hpp"
-#include "network.hpp"
+#include "model.hpp"
 #include "options.hpp"
 
 namespace fashion {
 
-template <class Backend>
+struct job {
+  options chosen;
+  dataset training;
+  dataset test;
+};
+
+template <network Network, class Communicator>
 class trainer {
  public:
-  explicit trainer(hvcore::communicator<Backend>& comm)
-      : comm_(comm),
-        gradients_(comm.make_fusion_buffer(network::gradient_bytes())),
-        model_(gradients_, static_cast<unsigned>(comm.rank())) {
-    for (parameter& each : model_.parameters()) {
-      comm_.broadcast(values_of(each), {.name = each.name, .root = 0});
+  explicit trainer(Communicator& comm) : comm_(comm), parameters_(comm), model_(parameters_) {
+    std::mt19937 random(static_cast<unsigned>(comm.rank()));
+    for (std::size_t layer = 0; layer < depth; ++layer) {
+      const auto& weight = parameters_.weight(layer);
+      model_.write(weight.value, initial_weights(layer, random));
+      comm_.broadcast(weight.value, {.name = weight.name, .root = 0, .stream = model_.stream()});
     }
   }
 
@@ -76,11 +83,12 @@ class trainer {
     // Each gradient is on its way while backpropagation computes the next.
     std::vector<hvcore::request> requests;
     const auto submit = [&](const auto& tensor, const std::string& name) {
-      requests.push_back(comm_.allreduce_async(tensor, {.name = name, .postscale = per_example}));
+      requests.push_back(comm_.allreduce_async(
+          tensor, {.name = name, .postscale = per_example, .stream = model_.stream()}));
     };
     submit(hvcore::tensor_view(&loss, {}), "loss");
-    model_.backward([&](const parameter& done) { submit(done.gradient, done.name); });
-    hvcore::wait_all(requests);
+    model_.backward([&](const auto& done) { submit(done.gradient, done.name); });
+    hvcore::wait_all(requests, model_.stream());
 
     model_.update(learning_rate);
     return loss;
@@ -94,8 +102,9 @@ class trainer {
 
   void check_replicas() {
     std::string own;
-    for (parameter& each : model_.parameters()) {
-      own.append(reinterpret_cast<const char*>(each.value.data()), values_of(each).size_bytes());
+    for (const auto& each : parameters_.all()) {
+      own.append(reinterpret_cast<const char*>(model_.read(each.value).data()),
+                 each.value.size_bytes());
     }
     const std::vector<std::string> replicas = comm_.allgather_bytes(own);
     if (std::ranges::count(replicas, own) != comm_.size()) {
@@ -115,10 +124,6 @@ class trainer {
     return examples;
   }
 
-  static hvcore::tensor_view<float> values_of(parameter& each) {
-    return {each.value.data(), each.gradient.extents()};
-  }
-
   template <class... Values>
   void say(const char* format, Values... values) const {
     if (comm_.rank() == 0) {
@@ -127,9 +132,14 @@ class trainer {
     }
   }
 
-  hvcore::communicator<Backend>& comm_;
-  hvcore::fusion_buffer<> gradients_;
-  network model_;
+  Communicator& comm_;
+  parameter_set<typename Network::space> parameters_;
+  Network model_;
 };
+
+template <network Network, class Communicator>
+void train(Communicator& comm, const job& work) {
+  trainer<Network, Communicator>(comm).train(work.training, work.test, work.chosen);
+}
 
 }  // namespace fashion

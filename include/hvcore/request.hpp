@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <exception>
 #include <memory>
 #include <type_traits>
@@ -120,14 +121,15 @@ class [[nodiscard]] basic_request {
 
 using request = basic_request<void>;
 
-/// Waits for every request in a range, and then throws the first error. Unlike a loop of wait(), it
-/// leaves none pending while that propagates, so a mismatch_error never ends the communicator.
-template <class Requests>
-void wait_all(Requests& requests) {
+/// Waits for every request in a range, on a stream if one is given, and then throws the first
+/// error. Unlike a loop of wait(), it leaves none pending while that propagates, so a
+/// mismatch_error never ends the communicator.
+template <class Requests, std::convertible_to<cuda_stream>... Consumer>
+void wait_all(Requests& requests, const Consumer&... stream) {
   std::exception_ptr first;
   for (auto& each : requests) {
     try {
-      each.wait();
+      each.wait(stream...);
     } catch (...) {
       first = first ? first : std::current_exception();
     }

@@ -5,8 +5,6 @@
 
 #include <hvcore/hvcore.hpp>
 
-struct other_space {};
-
 void use(hvcore::communicator<hvcore::shm_backend>& comm, std::vector<float>& values,
          std::vector<std::complex<float>>& pairs) {
   using hvcore::tensor_view;
@@ -17,7 +15,7 @@ void use(hvcore::communicator<hvcore::shm_backend>& comm, std::vector<float>& va
 #elif defined(UNSUPPORTED_TYPE)
   comm.allreduce(tensor_view(pairs));
 #elif defined(WRONG_SPACE)
-  comm.allreduce(tensor_view<float, other_space>(values));
+  comm.allreduce(tensor_view<float, hvcore::cuda_space>(values));
 #elif defined(DIFFERENT_TYPES)
   comm.allreduce(tensor_view(values), tensor_view<double>());
 #elif defined(DROPPED_REQUEST)

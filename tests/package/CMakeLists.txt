@@ -2,14 +2,19 @@ if(TARGET hvcore::mpi)
   set(component mpi)
 endif()
 
-foreach(check installed fetched vendored all_headers_are_consumed)
+set(checks installed fetched vendored all_headers_are_consumed)
+if(HVCORE_USE_CUDA)
+  list(APPEND checks with_cuda)
+endif()
+
+foreach(check IN LISTS checks)
   add_timed_test(package.${check}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-package ${check} ${CMAKE_COMMAND}
             ${CMAKE_CXX_COMPILER} ${component}
     PROPERTIES TIMEOUT 300)
 endforeach()
 
-# Every header compiles alone.
+# Every header compiles alone. It takes minutes, so only .ci/run builds this.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
   ${PROJECT_SOURCE_DIR}/include/*.hpp)
 if(NOT TARGET hvcore::mpi)
@@ -18,11 +23,9 @@ endif()
 add_library(headers_alone OBJECT EXCLUDE_FROM_ALL)
 set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(headers_alone PRIVATE -O0)
-target_link_libraries(headers_alone PRIVATE hvcore::hvcore $<TARGET_NAME_IF_EXISTS:hvcore::mpi>)
+target_link_libraries(headers_alone PRIVATE hvcore::hvcore $<TARGET_NAME_IF_EXISTS:hvcore::mpi>
+  $<TARGET_NAME_IF_EXISTS:stand_in>)
 foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT ${header}.cpp CONTENT "#include <${header}>\n")
   target_sources(headers_alone PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${header}.cpp)
 endforeach()
-add_timed_test(package.headers_alone
-  COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target headers_alone
-  PROPERTIES TIMEOUT 600 RUN_SERIAL TRUE)

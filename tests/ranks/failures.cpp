@@ -192,6 +192,14 @@ TEST_CASE("too many pending requests are refused, and the others are told") {
   });
 }
 
+TEST_CASE("a host backend refuses a group in GPU memory") {
+  communicator comm;
+  float value = 0;
+  const hvcore::tensor_view<float, hvcore::cuda_space> view(&value, 1);
+  CHECK_NOTHROW(expect_error<hvcore::usage_error>([&] { comm.grouped_allreduce({view}); },
+                                                  {"this backend cannot use GPU memory"}));
+}
+
 TEST_CASE("an allocator that calls its communicator gets an error, not a deadlock") {
   communicator comm;
   float value = 0;

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <atomic>
+#include <algorithm>
 #include <cstddef>
-#include <memory>
 #include <mutex>
-#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -29,11 +27,11 @@ class batch_log {
 
   ticket add(std::string_view kind, std::string_view name, cudaStream_t stream) {
     const std::lock_guard lock(mutex_);
-    if (queued_ - finished_ == ring_.size() && !retire_oldest()) {
+    if (queued_ - finished_ == ring_.size() && (ring_.empty() || !retire_oldest())) {
       grow();
     }
     entry& next = at(queued_ + 1);
-    next.end = next.end ? std::move(next.end) : make_event();
+
     record(next.end, stream);
     next.kind = kind;
     next.name.assign(name);
@@ -91,7 +89,10 @@ class batch_log {
   }
 
   void grow() {
-    std::vector<entry> grown(2 * ring_.size());
+    std::vector<entry> grown(std::max<std::size_t>(2 * ring_.size(), 8));
+    for (ticket batch = queued_ + 1; batch <= finished_ + grown.size(); ++batch) {
+      grown[batch % grown.size()].end = make_event();
+    }
     for (ticket batch = finished_ + 1; batch <= queued_; ++batch) {
       grown[batch % grown.size()] = std::move(at(batch));
     }
@@ -99,7 +100,7 @@ class batch_log {
   }
 
   std::mutex mutex_;
-  std::vector<entry> ring_ = std::vector<entry>(8);
+  std::vector<entry> ring_;
   ticket queued_ = 0;
   ticket finished_ = 0;
   bool abandoned_ = false;

@@ -90,8 +90,7 @@ class ipc_region {
     constexpr std::size_t page = std::size_t{2} << 20;
     cudaIpcMemHandle_t own{};
     context.group.all_or_none<resource_error>([&] {
-      memory_ =
-          allocate_zeros(std::max(size, round_up(std::max(size, page), page)), context.idle_stream);
+      memory_ = allocate_zeros(std::max({size, page, round_up(size, page)}), context.idle_stream);
       check(cudaIpcGetMemHandle(&own, memory_.get()), "export GPU memory");
     });
     parts_[self_] = memory_.get();

@@ -1,0 +1,175 @@
+// hvcore's kernels beside the GPU's own copies, and its host time beside a bare ncclAllReduce. The
+// kernels are not public, so this reaches into hvcore::detail.
+// usage: gpu_benchmark [MEBIBYTES]
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <hvcore/backends/nccl.hpp>
+
+#include "models.hpp"
+
+namespace {
+
+namespace cuda = hvcore::detail::cuda;
+using action = std::function<void()>;
+
+/// Median seconds of each contender, taking turns. `after` runs outside the clock.
+std::vector<double> race(
+    const std::vector<action>& contenders, int turns, const action& after = [] {}) {
+  std::vector<std::vector<double>> times(contenders.size());
+  for (int turn = 0; turn < turns; ++turn) {
+    for (std::size_t i = 0; i < contenders.size(); ++i) {
+      const auto start = std::chrono::steady_clock::now();
+      contenders[i]();
+      times[i].push_back(hvcore::seconds(std::chrono::steady_clock::now() - start).count());
+      after();
+    }
+  }
+  std::vector<double> medians;
+  for (std::vector<double>& each : times) {
+    std::ranges::sort(each);
+    medians.push_back(each[each.size() / 2]);
+  }
+  return medians;
+}
+
+class workbench {
+ public:
+  explicit workbench(int repeats) : repeats_(repeats) {}
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  [[nodiscard]] cuda::plain_memory zeros(std::size_t size) const {
+    return cuda::allocate_zeros(size, stream());
+  }
+  void finish() const { cuda::check(cudaStreamSynchronize(stream()), "finish"); }
+
+  /// Seconds for each of the contenders, which only queue work, until the GPU has done it.
+  [[nodiscard]] std::vector<double> time_on_gpu(std::vector<action> contenders) const {
+    for (action& each : contenders) {
+      each = [this, queue = each] {
+        for (int i = 0; i < repeats_; ++i) {
+          queue();
+        }
+        finish();
+      };
+    }
+    std::vector<double> times = race(contenders, std::min(repeats_, 9));
+    std::ranges::for_each(times, [&](double& time) { time /= repeats_; });
+    return times;
+  }
+
+ private:
+  int repeats_;
+  cuda::shared_stream stream_ = cuda::make_stream();
+};
+
+void compare_bandwidth(const workbench& bench, std::size_t size) {
+  const cuda::plain_memory memory = bench.zeros(3 * size + 16);
+  std::byte* const from = memory.get();
+  std::byte* const to = from + 2 * size;
+  const auto gather = [&](std::size_t skew) {
+    cuda::copy_batch batch(bench.stream());
+    batch.add({from, to + skew, size});
+    batch.flush();
+  };
+  const cuda::place_list two(2,
+                             [&](std::size_t i) { return static_cast<std::ptrdiff_t>(i * size); });
+  const std::vector<double> times =
+      bench.time_on_gpu({[&] { cuda::copy_async(to, from, size, bench.stream()); },
+                         [&] { gather(0); }, [&] { gather(4); },
+                         [&] {
+                           cuda::launch_reduce({hvcore::element_of<float>}, two, {},
+                                               {from, to, size / 4}, bench.stream());
+                         }});
+  const std::array names{"cudaMemcpyAsync", "gather", "gather, 4 bytes out of line", "sum of two"};
+  std::printf("# %zu MiB; bytes read and written (target: 90%% of the copy)\n", size >> 20);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const double passes = i == 3 ? 3 : 2;
+    std::printf("  %-28s %8.1f GB/s %5.0f%%\n", names[i],
+                passes * static_cast<double>(size) / times[i] / 1e9,
+                100 * passes / 2 * times[0] / times[i]);
+  }
+}
+
+void compare_gathers(const workbench& bench) {
+  std::vector<cuda::plain_memory> tensors;
+  std::vector<cuda::run> runs;
+  const cuda::plain_memory fused = bench.zeros(128 << 20);
+  std::byte* next = fused.get();
+  for (const benchmark::parameter& each : benchmark::resnet50()) {
+    const std::size_t size = hvcore::detail::element_count(each.extents, 1) * sizeof(float);
+    runs.push_back(
+        {tensors.emplace_back(bench.zeros(size)).get(), std::exchange(next, next + size), size});
+  }
+  const auto one_by_one = [&] {
+    for (const cuda::run& each : runs) {
+      cuda::copy_async(each.to, each.from, each.count, bench.stream());
+    }
+  };
+  const auto batched = [&] {
+    cuda::copy_batch batch(bench.stream());
+    std::ranges::for_each(runs, [&](const cuda::run& each) { batch.add(each); });
+    batch.flush();
+  };
+  const std::vector<double> times = bench.time_on_gpu({one_by_one, batched});
+  std::printf(
+      "# ResNet-50's %zu tensors (target: 3 times faster)\n  a copy each %.1f us, gather %.1f us: "
+      "%.2f times\n",
+      runs.size(), times[0] * 1e6, times[1] * 1e6, times[0] / times[1]);
+}
+
+/// One rank, as NCCL wants a GPU for each. Its negotiation is that of any number but for the wait.
+void compare_host_time(const workbench& bench, int turns) {
+  hvcore::communicator comm(hvcore::nccl_backend<>(hvcore::shm_backend(hvcore::shm_group{}), 0));
+  ncclUniqueId id{};
+  ncclComm_t bare = nullptr;
+  ncclConfig_t options = NCCL_CONFIG_INITIALIZER;
+  const auto check = [](ncclResult_t result) {
+    if (result != ncclSuccess) {
+      throw std::runtime_error(ncclGetErrorString(result));
+    }
+  };
+  check(ncclGetUniqueId(&id));
+  check(ncclCommInitRankConfig(&bare, 1, id, 0, &options));
+  hvcore::fusion_buffer buffer = comm.make_fusion_buffer(8192);
+  const auto in = buffer.allocate<float>(1024);
+  const auto out = buffer.allocate<float>(1024);
+  const std::vector<double> times =
+      race({[&] {
+              check(ncclAllReduce(in.data(), out.data(), in.size(), ncclFloat32, ncclSum, bare,
+                                  bench.stream()));
+            },
+            [&] {
+              comm.allreduce_async(in, out, {.name = "x", .stream = bench.stream()})
+                  .wait(bench.stream());
+            }},
+           turns, [&] { bench.finish(); });
+  check(ncclCommDestroy(bare));
+  std::printf(
+      "# Host time to queue 4 KiB on one rank (target: under 10 us more)\n"
+      "  ncclAllReduce %.2f us, hvcore %.2f us: %.2f us more\n",
+      times[0] * 1e6, times[1] * 1e6, (times[1] - times[0]) * 1e6);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (int count = 0; cudaGetDeviceCount(&count) != cudaSuccess || count == 0) {
+    std::puts("Skipped: there is no GPU.");
+    return 77;
+  }
+  const std::size_t mebibytes = argc > 1 ? std::stoul(argv[1]) : 256;
+  const workbench bench(mebibytes < 16 ? 1 : 20);  // A small size is only a smoke test.
+  compare_bandwidth(bench, mebibytes << 20);
+  compare_gathers(bench);
+  compare_host_time(bench, mebibytes < 16 ? 5 : 2000);
+} catch (const std::exception& problem) {
+  std::fprintf(stderr, "%s\n", problem.what());
+  return 1;
+}

@@ -1,0 +1,68 @@
+# The same sources run on the stand-in, or with HVCORE_USE_CUDA on a real GPU.
+
+if(HVCORE_USE_CUDA)
+  set(gpu_library hvcore::nccl)
+else()
+  add_subdirectory(stand_in)
+  set(gpu_library stand_in)
+endif()
+
+function(use_gpu_library target)
+  target_link_libraries(${target} PRIVATE test_support ${gpu_library})
+  if(NOT HVCORE_USE_CUDA)
+    get_target_property(sources ${target} SOURCES)
+    set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+  endif()
+endfunction()
+
+set(properties RUN_SERIAL TRUE LABELS gpu SKIP_RETURN_CODE 77)
+
+add_executable(gpu_conformance_shm conformance_shm.cu)
+use_gpu_library(gpu_conformance_shm)
+foreach(run nccl.1 nccl.3 ipc.2 ipc.3 staged.2)
+  string(REPLACE . ";" arguments ${run})
+  add_timed_test(gpu.conformance.${run} COMMAND gpu_conformance_shm ${arguments}
+    PROPERTIES ${properties} TIMEOUT 300)
+endforeach()
+
+# A sanitizer has seen both halves of this already.
+if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
+  add_executable(gpu_conformance_mpi conformance_mpi.cu)
+  use_gpu_library(gpu_conformance_mpi)
+  target_link_libraries(gpu_conformance_mpi PRIVATE hvcore::mpi)
+  foreach(link nccl staged)
+    add_timed_test(gpu.conformance.${link}_over_mpi.3
+      COMMAND ${launch_mpi} 3 $<TARGET_FILE:gpu_conformance_mpi> ${link}
+      PROPERTIES ${properties} SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
+  endforeach()
+endif()
+
+add_executable(gpu_tests all.cu)
+use_gpu_library(gpu_tests)
+target_link_libraries(gpu_tests PRIVATE catch_main)
+catch_discover_tests(gpu_tests TEST_PREFIX gpu. TEST_SPEC "~[huge]"
+  PROPERTIES TIMEOUT ${default_timeout} ${properties})
+
+if(HVCORE_USE_CUDA)
+  add_timed_test(gpu.huge COMMAND gpu_tests [huge] PROPERTIES ${properties})
+endif()
+
+if(TARGET fashion_mnist AND NOT HVCORE_USE_CUDA)
+  add_executable(fashion_mnist_cuda ${PROJECT_SOURCE_DIR}/examples/fashion_mnist/main.cu)
+  use_gpu_library(fashion_mnist_cuda)
+  target_link_libraries(fashion_mnist_cuda PRIVATE fashion_mnist_common)
+endif()
+if(TARGET fashion_mnist)
+  add_timed_test(gpu.trainer
+    COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/check-trainer on_gpu $<TARGET_FILE:fashion_mnist>
+            ${HVCORE_FASHION_MNIST} $<TARGET_FILE:fashion_mnist_cuda>
+    PROPERTIES ${properties})
+endif()
+
+if(HVCORE_BUILD_BENCHMARKS AND NOT HVCORE_USE_CUDA)
+  add_executable(gpu_benchmark ${PROJECT_SOURCE_DIR}/benchmarks/gpu.cu)
+  use_gpu_library(gpu_benchmark)
+endif()
+if(HVCORE_BUILD_BENCHMARKS)
+  add_timed_test(gpu.benchmark_runs COMMAND gpu_benchmark 1 PROPERTIES ${properties})
+endif()

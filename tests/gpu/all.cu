@@ -1,0 +1,9 @@
+// One translation unit, so that the engine and the kernels are compiled once.
+
+#include "gpu/failures.cu"
+#include "gpu/kernels.cu"
+#include "gpu/streams.cu"
+
+#if defined(WITH_STAND_IN)
+#include "gpu/with_stand_in.cu"
+#endif

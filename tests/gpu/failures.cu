@@ -1,0 +1,125 @@
+// Mistakes, stalls and lost ranks on the GPU.
+
+#include <csignal>
+#include <thread>
+#include <vector>
+
+#include "gpu/links.hpp"
+#include "support/log_capture.hpp"
+#include "support/scoped_environment.hpp"
+
+using namespace test;
+
+TEST_CASE("no GPU is an error on every rank") {
+  run_ranks(2, [](communicator& world) {
+    const scoped_environment hidden{{"CUDA_VISIBLE_DEVICES", ""}};
+    expect_error<hvcore::backend_error>(
+        [] { return hvcore::communicator<hvcore::nccl_backend<>>(); },
+        {"rank 0: cannot find a GPU"});
+    world.barrier();
+  });
+}
+
+TEST_CASE("a GPU that does not exist is named") {
+  skip_without_gpu();
+  run_ranks(2, [](communicator& world) {
+    const auto connect = [&] {
+      return hvcore::communicator(hvcore::cuda_ipc_backend(99 * world.rank()));
+    };
+    expect_error<hvcore::backend_error>(connect, {"rank 1: cannot find GPU 99"});
+  });
+}
+
+TEST_CASE("a pointer in the wrong space is refused, and the others are told") {
+  run_ranks(2, over("staged", [](gpu_communicator<>& comm) {
+              std::vector<float> on_host(4);
+              const gpu_array on_gpu(on_host);
+              const auto expect_refusal = [&](const auto& bad_call, std::string_view reason) {
+                if (comm.rank() == 0) {
+                  expect_error<hvcore::usage_error>(bad_call, {reason});
+                } else {
+                  expect_error<hvcore::mismatch_error>([&] { comm.allreduce(on_gpu.view()); },
+                                                       {reason});
+                }
+              };
+              expect_refusal([&] { comm.allreduce(gpu_view<float>(on_host)); },
+                             "a view in cuda_space points to host memory");
+              expect_refusal([&] { comm.allreduce(hvcore::tensor_view(on_gpu.data(), 4)); },
+                             "a view in host_space points to GPU memory");
+              expect_refusal(
+                  [&] { comm.grouped_allreduce({on_gpu.view(), hvcore::tensor_view(on_host)}); },
+                  "all in GPU memory");
+              if (gpu_count() > 1) {
+                ok(cudaSetDevice(1));
+                const gpu_array elsewhere(on_host);
+                const gpu_stream foreign;
+                expect_refusal([&] { comm.allreduce(elsewhere.view()); },
+                               "on GPU 1 but the communicator is on GPU 0");
+                expect_refusal([&] { comm.allreduce(on_gpu.view(), {.stream = foreign}); },
+                               "the call's stream");
+              }
+              expect_error<hvcore::mismatch_error>(
+                  [&] {
+                    comm.rank() == 0 ? comm.allreduce(on_gpu.view())
+                                     : comm.allreduce(hvcore::tensor_view(on_host));
+                  },
+                  {"space is GPU memory on rank 0, host memory on rank 1"});
+              comm.allreduce(on_gpu.view());
+            }));
+}
+
+TEST_CASE("a producer that never finishes is reported, and times out") {
+  const auto body = [](gpu_communicator<>&) {
+    log_capture log;
+    gpu_communicator<> comm(
+        {.stall_warning = hvcore::seconds(0.5), .timeout = hvcore::seconds(4), .log = log.sink()});
+    const gpu_stream producer;
+    const gpu_array values(std::vector(1000, 1.0F));
+    comm.allreduce(values.view());
+    gate held(producer);
+    // NCCL's abort may wait for the stream, so the gate opens by itself in the end.
+    const std::jthread opener([&] {
+      std::this_thread::sleep_for(std::chrono::seconds(6));
+      held.open();
+    });
+    const phrases wanted{"for its GPU to finish allreduce of 'w'", "the stream that produces it"};
+    expect_error<hvcore::timeout_error>(
+        [&] { comm.allreduce(values.view(), {.name = "w", .stream = producer}); }, wanted);
+    expect(std::ranges::any_of(log.lines(), [](const std::string& line) {
+      return line.starts_with("stall") && line.find("'w'") != std::string::npos;
+    }));
+  };
+  run_ranks(2, over(GENERATE("nccl", "ipc"), body));
+}
+
+TEST_CASE("a rank that dies with work queued fails the survivor, and frees its stream on NCCL") {
+  const std::string link = GENERATE("nccl", "ipc");
+  const shared<std::atomic<bool>> survived;
+  const auto body = [&](gpu_communicator<>& comm) {
+    const gpu_stream stream;
+    const gpu_array values(std::vector(1000, 1.0F));
+    if (comm.rank() == 1) {
+      const gate held(stream);
+      comm.allreduce_async(values.view(), {.stream = stream}).wait(stream);
+      comm.barrier();
+      std::raise(SIGKILL);
+    }
+    hvcore::request request = comm.allreduce_async(values.view(), {.stream = stream});
+    comm.barrier();
+    if (link == "nccl") {
+      request.wait(stream);
+      stream.finish();  // Only the background thread can end this.
+    }
+    const auto go_on = [&] {
+      request.wait();
+      comm.barrier();
+    };
+    expect_equal(expect_error<hvcore::peer_error>(go_on, {"died"}).rank(), 1);
+    comm.shutdown();
+    *survived = true;
+  };
+  const rank_body rank = over(link, body, {.log_level = hvcore::log_level::off});
+  expect_error<hvcore::error>([&] { hvcore::spawn(2, rank, {.grace = hvcore::seconds(20)}); },
+                              {"rank 1 failed", "signal 9"});
+  CHECK(*survived);
+}

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdio>
+#include <string_view>
+
+#include <hvcore/backends/cuda_ipc.hpp>
+#include <hvcore/backends/cuda_staged.hpp>
+#include <hvcore/backends/nccl.hpp>
+
+/// Whether a backend works, or else says that there is no GPU.
+template <class Backend>
+bool works_or_explains() try {
+  hvcore::communicator<Backend> comm;
+  hvcore::fusion_buffer buffer = comm.make_fusion_buffer(4096);
+  comm.allreduce(buffer.template allocate<float>(1000));
+  return comm.stats().tensors == 1;
+} catch (const hvcore::backend_error& problem) {
+  std::puts(problem.what());
+  return std::string_view(problem.what()).starts_with("rank 0: cannot find a GPU");
+}
+
+bool others_work_or_explain();
