@@ -82,14 +82,15 @@ struct score {
 template <class Network>
 concept network =
     requires(Network net, const dataset& data, std::span<const std::size_t> examples,
-             const parameter<typename Network::space>& each, std::vector<float> values) {
+             const parameter<typename Network::space>& each, std::vector<float> values,
+             void (*ready)(const parameter<typename Network::space>&)) {
       // Where its work is queued, if on a GPU.
       { net.stream() } -> std::same_as<hvcore::cuda_stream>;
       net.write(each.value, values);
       { net.read(each.value) } -> std::same_as<std::vector<float>>;
       { net.forward(data, examples) } -> std::same_as<score>;
-      // The gradients of the last forward()'s total loss. Calls back as each is done, or queued.
-      net.backward([](const auto& /*parameter*/) {});
+      // The gradients of the last forward()'s total loss. Calls `ready` as each is done, or queued.
+      net.backward(ready);
       // One step of gradient descent with momentum, at a learning rate.
       net.update(0.1F);
     };

@@ -106,8 +106,8 @@ class communicator {
   }
 
   template <class T, class Space>
-  request allreduce_async(const tensor_view<T, Space>& tensor,
-                          const allreduce_options& options = {}) {
+  [[nodiscard]] request allreduce_async(const tensor_view<T, Space>& tensor,
+                                        const allreduce_options& options = {}) {
     return start(detail::calls::allreduce(as::reduced_in_place(tensor), options));
   }
 
@@ -119,9 +119,9 @@ class communicator {
   }
 
   template <class In, class InSpace, class Out, class OutSpace>
-  request allreduce_async(const tensor_view<In, InSpace>& input,
-                          const tensor_view<Out, OutSpace>& output,
-                          const allreduce_options& options = {}) {
+  [[nodiscard]] request allreduce_async(const tensor_view<In, InSpace>& input,
+                                        const tensor_view<Out, OutSpace>& output,
+                                        const allreduce_options& options = {}) {
     return start(detail::calls::into(as::output_for(input, output),
                                      detail::calls::allreduce(as::reduced_input(input), options)));
   }
@@ -134,7 +134,8 @@ class communicator {
   }
 
   template <class T, class Space>
-  request reduce_async(const tensor_view<T, Space>& tensor, const reduce_options& options = {}) {
+  [[nodiscard]] request reduce_async(const tensor_view<T, Space>& tensor,
+                                     const reduce_options& options = {}) {
     return start(detail::calls::reduce(as::reduced_in_place(tensor), options));
   }
 
@@ -146,9 +147,9 @@ class communicator {
   }
 
   template <class In, class InSpace, class Out, class OutSpace>
-  request reduce_async(const tensor_view<In, InSpace>& input,
-                       const tensor_view<Out, OutSpace>& output,
-                       const reduce_options& options = {}) {
+  [[nodiscard]] request reduce_async(const tensor_view<In, InSpace>& input,
+                                     const tensor_view<Out, OutSpace>& output,
+                                     const reduce_options& options = {}) {
     return start(detail::calls::into(as::output_for(input, output),
                                      detail::calls::reduce(as::reduced_input(input), options)));
   }
@@ -163,7 +164,7 @@ class communicator {
   }
 
   template <class T, class Space>
-  basic_request<tensor<value_t<T>, Space>> reducescatter_async(
+  [[nodiscard]] basic_request<tensor<value_t<T>, Space>> reducescatter_async(
       const tensor_view<T, Space>& input, const reducescatter_options& options = {}) {
     return start(detail::calls::reducescatter(as::reduced_input(input), options),
                  detail::tensor_source<value_t<T>, Space>());
@@ -177,8 +178,8 @@ class communicator {
   }
 
   template <class T, class Space, output_for<value_t<T>, Space> Output>
-  request reducescatter_async(const tensor_view<T, Space>& input, Output output,
-                              const reducescatter_options& options = {}) {
+  [[nodiscard]] request reducescatter_async(const tensor_view<T, Space>& input, Output output,
+                                            const reducescatter_options& options = {}) {
     return start(detail::calls::reducescatter(as::reduced_input(input), options),
                  detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
@@ -191,8 +192,8 @@ class communicator {
   }
 
   template <class T, class Space>
-  request broadcast_async(const tensor_view<T, Space>& tensor,
-                          const broadcast_options& options = {}) {
+  [[nodiscard]] request broadcast_async(const tensor_view<T, Space>& tensor,
+                                        const broadcast_options& options = {}) {
     return start(detail::calls::broadcast(as::in_place(tensor), options));
   }
 
@@ -206,8 +207,8 @@ class communicator {
   }
 
   template <class T, class Space>
-  basic_request<tensor<value_t<T>, Space>> allgather_async(const tensor_view<T, Space>& input,
-                                                           const allgather_options& options = {}) {
+  [[nodiscard]] basic_request<tensor<value_t<T>, Space>> allgather_async(
+      const tensor_view<T, Space>& input, const allgather_options& options = {}) {
     return start(detail::calls::allgather(as::input(input), options),
                  detail::tensor_source<value_t<T>, Space>());
   }
@@ -220,8 +221,8 @@ class communicator {
   }
 
   template <class T, class Space, output_for<value_t<T>, Space> Output>
-  request allgather_async(const tensor_view<T, Space>& input, Output output,
-                          const allgather_options& options = {}) {
+  [[nodiscard]] request allgather_async(const tensor_view<T, Space>& input, Output output,
+                                        const allgather_options& options = {}) {
     return start(detail::calls::allgather(as::input(input), options),
                  detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
@@ -236,7 +237,7 @@ class communicator {
   }
 
   template <class T, class Space>
-  basic_request<alltoall_result<value_t<T>, Space>> alltoall_async(
+  [[nodiscard]] basic_request<alltoall_result<value_t<T>, Space>> alltoall_async(
       const tensor_view<T, Space>& input, const alltoall_options& options = {}) {
     return start(detail::calls::alltoall(as::input(input), options),
                  detail::alltoall_source<value_t<T>, Space>());
@@ -251,9 +252,8 @@ class communicator {
   }
 
   template <class T, class Space, output_for<value_t<T>, Space> Output>
-  basic_request<std::vector<std::size_t>> alltoall_async(const tensor_view<T, Space>& input,
-                                                         Output output,
-                                                         const alltoall_options& options = {}) {
+  [[nodiscard]] basic_request<std::vector<std::size_t>> alltoall_async(
+      const tensor_view<T, Space>& input, Output output, const alltoall_options& options = {}) {
     return start(detail::calls::alltoall(as::input(input), options),
                  detail::splits_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
@@ -264,8 +264,8 @@ class communicator {
     run(detail::calls::allreduce(list_of(tensors), options));
   }
 
-  request grouped_allreduce_async(const view_group& tensors,
-                                  const allreduce_options& options = {}) {
+  [[nodiscard]] request grouped_allreduce_async(const view_group& tensors,
+                                                const allreduce_options& options = {}) {
     return start(detail::calls::allreduce(list_of(tensors), options));
   }
 
@@ -274,8 +274,9 @@ class communicator {
     run(detail::calls::into(list_of(outputs), detail::calls::allreduce(list_of(inputs), options)));
   }
 
-  request grouped_allreduce_async(const const_view_group& inputs, const view_group& outputs,
-                                  const allreduce_options& options = {}) {
+  [[nodiscard]] request grouped_allreduce_async(const const_view_group& inputs,
+                                                const view_group& outputs,
+                                                const allreduce_options& options = {}) {
     return start(
         detail::calls::into(list_of(outputs), detail::calls::allreduce(list_of(inputs), options)));
   }
@@ -285,7 +286,7 @@ class communicator {
     return run(detail::calls::allgather(list_of(inputs), options), detail::group_source());
   }
 
-  basic_request<std::vector<any_tensor>> grouped_allgather_async(
+  [[nodiscard]] basic_request<std::vector<any_tensor>> grouped_allgather_async(
       const const_view_group& inputs, const allgather_options& options = {}) {
     return start(detail::calls::allgather(list_of(inputs), options), detail::group_source());
   }
@@ -298,8 +299,8 @@ class communicator {
   }
 
   template <group_allocator Allocator>
-  request grouped_allgather_async(const const_view_group& inputs, Allocator allocator,
-                                  const allgather_options& options = {}) {
+  [[nodiscard]] request grouped_allgather_async(const const_view_group& inputs, Allocator allocator,
+                                                const allgather_options& options = {}) {
     return start(detail::calls::allgather(list_of(inputs), options),
                  detail::group_allocator_source(std::move(allocator)));
   }
@@ -309,7 +310,7 @@ class communicator {
     return run(detail::calls::reducescatter(list_of(inputs), options), detail::group_source());
   }
 
-  basic_request<std::vector<any_tensor>> grouped_reducescatter_async(
+  [[nodiscard]] basic_request<std::vector<any_tensor>> grouped_reducescatter_async(
       const const_view_group& inputs, const reducescatter_options& options = {}) {
     return start(detail::calls::reducescatter(list_of(inputs), options), detail::group_source());
   }
@@ -322,8 +323,9 @@ class communicator {
   }
 
   template <group_allocator Allocator>
-  request grouped_reducescatter_async(const const_view_group& inputs, Allocator allocator,
-                                      const reducescatter_options& options = {}) {
+  [[nodiscard]] request grouped_reducescatter_async(const const_view_group& inputs,
+                                                    Allocator allocator,
+                                                    const reducescatter_options& options = {}) {
     return start(detail::calls::reducescatter(list_of(inputs), options),
                  detail::group_allocator_source(std::move(allocator)));
   }
@@ -339,9 +341,10 @@ class communicator {
   }
 
   template <std::integral Index, class T, class Space>
-  basic_request<sparse_rows<value_t<Index>, value_t<T>, Space>> sparse_allreduce_async(
-      const tensor_view<Index, Space>& indices, const tensor_view<T, Space>& rows,
-      const sparse_allreduce_options& options = {}) {
+  [[nodiscard]] basic_request<sparse_rows<value_t<Index>, value_t<T>, Space>>
+  sparse_allreduce_async(const tensor_view<Index, Space>& indices,
+                         const tensor_view<T, Space>& rows,
+                         const sparse_allreduce_options& options = {}) {
     return start(detail::sparse_call(as::input(indices), as::reduced_input(rows), options).get(),
                  detail::sparse_source<value_t<Index>, value_t<T>, Space>(options));
   }
@@ -356,8 +359,8 @@ class communicator {
     return run(call, std::move(source));
   }
 
-  basic_request<std::string> broadcast_bytes_async(std::string bytes,
-                                                   const broadcast_options& options = {}) {
+  [[nodiscard]] basic_request<std::string> broadcast_bytes_async(
+      std::string bytes, const broadcast_options& options = {}) {
     detail::bytes_source<std::string> source(rank() == options.root ? std::move(bytes) : "");
     const detail::call call = detail::calls::broadcast_bytes(source.input(), options);
     return start(call, std::move(source));
@@ -371,7 +374,7 @@ class communicator {
     return run(call, std::move(source));
   }
 
-  basic_request<std::vector<std::string>> allgather_bytes_async(
+  [[nodiscard]] basic_request<std::vector<std::string>> allgather_bytes_async(
       std::string bytes, const allgather_options& options = {}) {
     detail::bytes_source<std::vector<std::string>> source(std::move(bytes));
     const detail::call call = detail::calls::allgather_bytes(source.input(), options);
@@ -386,7 +389,7 @@ class communicator {
     run(detail::calls::without_tensors(detail::collective::barrier, options));
   }
 
-  request barrier_async(const call_options& options = {}) {
+  [[nodiscard]] request barrier_async(const call_options& options = {}) {
     return start(detail::calls::without_tensors(detail::collective::barrier, options));
   }
 
@@ -394,7 +397,9 @@ class communicator {
   /// ranks have joined. Returns the last rank to join.
   int join() { return run(detail::calls::join(), detail::join_source()); }
 
-  basic_request<int> join_async() { return start(detail::calls::join(), detail::join_source()); }
+  [[nodiscard]] basic_request<int> join_async() {
+    return start(detail::calls::join(), detail::join_source());
+  }
 
   // ---- Set-up: collective, and matched like any other call ----
 

@@ -28,8 +28,10 @@ class result_source : public result_sink {
 /// time. Its tensors must stay alive and untouched, and its name stays taken, until wait() returns,
 /// test() returns true, or it is destroyed. It may outlive its communicator, whose end fails it if
 /// it is still pending.
+///
+/// The calls that return one are [[nodiscard]]; on the class, nvcc would warn at every assignment.
 template <class Result>
-class [[nodiscard]] basic_request {
+class basic_request {
  public:
   /// No collective. It counts as finished.
   basic_request() = default;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <future>
 #include <random>
 #include <string>
@@ -132,7 +133,7 @@ void mismatches_are_explained(Comm& comm) {
   std::vector<float> floats(409'600, 1);
   std::vector<int> integers(4, 1);
   const tensor_view four(floats.data(), 4);
-  const auto expect_mismatch = [&](const auto& call, test::phrases wanted,
+  const auto expect_mismatch = [&](const std::function<void()>& call, test::phrases wanted,
                                    const where& at = where::current()) {
     const std::string message = expect_error<hvcore::mismatch_error>(call, wanted, at).what();
     test::expect_mentions(message, {on_odd}, at);
@@ -182,7 +183,7 @@ void refusals_reach_the_others(Comm& comm) {
   std::vector<float> values(8, 1);
   const tensor_view whole(values);
   // Rank 0 makes the bad call; the others make a good one in its place.
-  const auto expect_refusal = [&](const auto& bad_call, std::string_view reason,
+  const auto expect_refusal = [&](const std::function<void()>& bad_call, std::string_view reason,
                                   const std::string& name = "",
                                   const where& at = where::current()) {
     if (comm.rank() == 0) {

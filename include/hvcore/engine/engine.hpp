@@ -8,7 +8,9 @@
 #include <string_view>
 #include <utility>
 
+#include <hvcore/engine/background_thread.hpp>
 #include <hvcore/engine/driver.hpp>
+#include <hvcore/engine/ending.hpp>
 #include <hvcore/engine/handshake.hpp>
 #include <hvcore/engine/request_table.hpp>
 #include <hvcore/platform/process.hpp>
@@ -70,7 +72,9 @@ class engine final : private completion_handler {
     std::unique_lock lock = enter();
     operation& op = submit_locked(lock, request);
     await(lock, {.call = &op});
-    raise_if_set(release(lock, op));
+    if (const owned<failure> problem = release(lock, op)) {
+      problem->raise();
+    }
   }
 
   /// Submits a call. Exactly one of wait() and drop() must follow.
@@ -79,7 +83,7 @@ class engine final : private completion_handler {
     prepare_background();
     operation& op = submit_locked(lock, request);
     op.exceptions_at_start = std::uncaught_exceptions();
-    request_background();
+    background_.request();
     return op;
   }
 
@@ -101,9 +105,8 @@ class engine final : private completion_handler {
       return true;
     }
     if (uses_background_) {
-      skip_delay_ = true;
-      background_wake_.notify_one();
-    } else if (!has_driver() && !ending_) {
+      background_.hurry();
+    } else if (can_take_turn()) {
       take_turn(lock, {.call = &op, .once = true});
     }
     return is_done(op);
@@ -128,7 +131,7 @@ class engine final : private completion_handler {
                         unwinding ? " while an exception was propagating"
                                   : " on a thread that may not call the backend"}));
     }
-    const failure* const problem = is_cut_short(op) ? ending_.get() : op.error.get();
+    const failure* const problem = is_cut_short(op) ? &ending_.cause() : op.error.get();
     const bool sink_failed = op.result != nullptr && op.result->thrown;
     const text report =
         unwinding || (problem == nullptr && !sink_failed)
@@ -151,7 +154,7 @@ class engine final : private completion_handler {
     if (driving_ == this_thread_id()) {
       return;
     }
-    const joining_thread background = std::move(background_);
+    const joining_thread background = background_.release();
     lock.unlock();
   }
 
@@ -192,7 +195,7 @@ class engine final : private completion_handler {
     try {
       gpu_ = link_->connect_device({backend_context_, properties_, *link_});
     } catch (...) {
-      fail(failure::current());
+      fail();
       throw;
     }
     if (gpu_) {
@@ -221,13 +224,9 @@ class engine final : private completion_handler {
     return owned(new failure(cause));
   }
 
-  static void raise_if_set(const owned<failure>& problem) {
-    if (problem) {
-      problem->raise();
-    }
-  }
-
   [[nodiscard]] bool has_driver() const { return driving_ != thread_id(); }
+
+  [[nodiscard]] bool can_take_turn() const { return !has_driver() && !ending_.has_begun(); }
 
   [[nodiscard]] bool may_drive_here() const {
     const thread_id self = this_thread_id();
@@ -249,7 +248,9 @@ class engine final : private completion_handler {
   }
 
   operation& submit_locked(std::unique_lock<std::mutex>& lock, const call& request) {
-    raise_if_set(ending_);
+    if (ending_.has_begun()) {
+      ending_.cause().raise();
+    }
     const clock::time_point now = driver_.trace().is_on() ? clock::now() : clock::time_point();
     operation* op = nullptr;
     try {
@@ -270,7 +271,7 @@ class engine final : private completion_handler {
     }
     signal_inbox();
     prepare_background();
-    request_background();
+    background_.request();
   }
 
   void signal_inbox() {
@@ -284,7 +285,7 @@ class engine final : private completion_handler {
   /// Returns when the goal is reached or its deadline has passed.
   void await(std::unique_lock<std::mutex>& lock, const goal& aim) {
     while (!is_finished(*aim.call) && (aim.deadline == never || clock::now() < aim.deadline)) {
-      if (!has_driver() && !ending_) {
+      if (can_take_turn()) {
         take_turn(lock, aim);
       } else {
         wait_for_driver(lock, aim.deadline);
@@ -300,7 +301,7 @@ class engine final : private completion_handler {
     const clock::time_point start = clock::now();
     for (clock::time_point now = start; !is_done(*aim.call) && now < aim.deadline;
          now = clock::now()) {
-      if (now != start && !has_driver() && !ending_) {
+      if (now != start && can_take_turn()) {
         take_turn(lock, {.once = true});
       }
       lock.unlock();
@@ -322,7 +323,7 @@ class engine final : private completion_handler {
     }
     --waiters_;
     if (!has_driver() && (has_work() || gpu_is_busy_)) {
-      request_background();  // It may have held back for this thread, which may now be leaving.
+      background_.request();  // It may have held back for this thread, which may now be leaving.
     }
   }
 
@@ -330,7 +331,7 @@ class engine final : private completion_handler {
   [[gnu::noinline]] owned<failure> release(std::unique_lock<std::mutex>& lock, operation& op) {
     owned<failure> problem = std::move(op.error);
     if (is_cut_short(op)) {
-      problem = copy_of(*ending_);
+      problem = copy_of(ending_.cause());
     }
     table_.release(op);
     lock.unlock();
@@ -349,11 +350,10 @@ class engine final : private completion_handler {
       lock.lock();
       gpu_is_busy_ = gpu_is_busy;
     } catch (...) {
-      const failure cause = failure::current();
       lock.lock();
-      fail(cause);
+      fail();
     }
-    if (ending_) {
+    if (ending_.has_begun()) {
       close();
     }
     driving_ = {};
@@ -362,7 +362,7 @@ class engine final : private completion_handler {
     if (waiters_ != 0) {
       changed_.notify_all();
     } else if ((has_work() || gpu_is_busy_) && this_thread_id() != background_.id()) {
-      request_background();
+      background_.request();
     }
   }
 
@@ -377,13 +377,12 @@ class engine final : private completion_handler {
   /// Ranks that have this one's message will start its transfers. Where those cannot be given up, a
   /// rank that is leaving still sees the round through if it can.
   [[nodiscard, gnu::cold]] bool owes_a_round() const {
-    return !properties_.abandons_transfers && driver_.is_exchanging() &&
-           clock::now() - ending_at_ < parting_grace;
+    return !properties_.abandons_transfers && driver_.is_exchanging() && ending_.is_recent();
   }
 
   /// Only the driver finishes calls, so it may read their state without the mutex.
   [[nodiscard]] bool is_reached(const goal& aim) const {
-    if (must_stop_.load(std::memory_order_acquire)) {
+    if (ending_.has_begun()) {
       return !owes_a_round();
     }
     if (aim.call == nullptr) {
@@ -448,90 +447,40 @@ class engine final : private completion_handler {
 
   /// It starts with the first request, so a program of blocking calls never has one.
   void prepare_background() {
-    if (uses_background_ && !background_ && !ending_) {
-      launch_background();
+    if (uses_background_ && !background_.is_started() && !ending_.has_begun()) {
+      background_.start([this] { run_background(); });
     }
   }
 
-  [[gnu::cold]] void launch_background() {
-    const blocked_signals for_the_new_thread;
-    background_ = joining_thread([this] { run_background(); });
-    background_.set_name("hvcore");
-  }
-
-  [[gnu::noinline]] void request_background() {
-    background_wanted_ = true;
-    if (std::exchange(background_asleep_, false)) {
-      background_wake_.notify_one();
-    }
-  }
-
-  /// Each request only sets a flag while the thread is pausing, so a burst of them costs one
-  /// wake-up, and one that is waited for at once never involves the thread.
+  /// It also watches a busy GPU, since callers may wait on a stream, for ever if a rank is lost.
   [[gnu::cold]] void run_background() {
-    const auto delay = std::chrono::duration_cast<clock::duration>(settings_.background_delay);
     if (gpu_) {
       gpu_->bind_thread();
     }
     std::unique_lock lock(mutex_);
-    while (!ending_) {
-      if (!background_wanted_) {
-        sleep_in_background(lock);
-        continue;
-      }
-      background_asleep_ = background_wanted_ = false;
-      if (!skip_delay_) {
-        background_wake_.wait_until(lock, clock::now() + delay);
-      }
-      skip_delay_ = false;
-      while (has_work() && !has_driver() && waiters_ == 0 && !ending_) {
+    while (!ending_.has_begun()) {
+      background_.pause(lock, gpu_is_busy_);
+      for (bool looks = gpu_is_busy_; (looks || has_work()) && can_take_turn() && waiters_ == 0;
+           looks = false) {
         take_turn(lock, {});
       }
     }
   }
 
-  /// Callers may have left the GPU to it, and would wait for ever on a stream if a rank were lost.
-  [[gnu::cold]] void sleep_in_background(std::unique_lock<std::mutex>& lock) {
-    background_asleep_ = true;
-    if (!gpu_is_busy_) {
-      background_wake_.wait(lock);
-      return;
-    }
-    background_wake_.wait_until(lock, clock::now() + std::chrono::milliseconds(20));
-    if (!background_wanted_ && !has_driver() && waiters_ == 0 && !ending_) {
-      take_turn(lock, {});
-    }
-  }
-
   // ---- The end ----
 
-  /// For the driver, when a round or transfer has thrown.
-  [[gnu::cold]] void fail(const failure& cause) {
-    if (!ending_) {
-      // A timeout or a lost rank is the same story everywhere; anything else is this rank's doing.
-      const bool is_shared =
-          cause.kind == failure::category::timeout || cause.kind == failure::category::peer;
-      begin_ending(cause);
-      if (is_shared) {
-        notice_ = copy_of(cause);
-      } else {
-        blame_this_rank({"failed: ", cause.what});
-      }
+  /// For the driver, while it handles what a round or transfer has thrown.
+  [[gnu::cold]] void fail() {
+    if (!ending_.has_begun()) {
+      ending_.by_failure();
+      hurry_all();
     }
   }
 
   [[gnu::cold]] void end(std::unique_lock<std::mutex>& lock, std::string_view reason) {
-    if (!ending_) {
-      begin_ending(
-          make_failure(failure::category::usage, -1,
-                       {"the communicator was shut down", reason.empty() ? "" : ": ", reason}));
-      drains_ = true;
-      drain_limit_ = reason.empty() ? seconds::zero() : parting_grace;
-      if (!table_.unheard_refusal().empty()) {
-        blame_this_rank({"left after it had refused ", table_.unheard_refusal()});
-      } else if (!reason.empty()) {
-        blame_this_rank({"left: ", reason});
-      }
+    if (!ending_.has_begun()) {
+      ending_.by_request(reason, table_.unheard_refusal());
+      hurry_all();
     }
     if (driving_ == this_thread_id()) {
       return;  // Called from an allocator or log sink; this thread's turn is about to end.
@@ -546,27 +495,9 @@ class engine final : private completion_handler {
     close();
   }
 
-  [[gnu::cold, gnu::noinline]] void blame_this_rank(text_pieces deed) {
-    notice_ = copy_of(make_failure(failure::category::peer, place().rank,
-                                   {"rank ", place().rank, " ", concat(deed)}));
-  }
-
-  [[gnu::cold]] void begin_ending(const failure& own) {
-    ending_ = copy_of(own);
-    ending_at_ = clock::now();
-    must_stop_.store(true, std::memory_order_release);
+  void hurry_all() {
     ++watch_.hurried_;
-    background_wake_.notify_one();
-  }
-
-  /// Other ranks' GPUs need this one to finish what it has queued.
-  [[gnu::cold]] void drain_gpu() {
-    try {
-      gpu_->drain(drain_limit_);
-    } catch (...) {
-      ending_ = copy_of(failure::current());
-      notice_ = copy_of(*ending_);
-    }
+    background_.hurry();
   }
 
   /// Needs the turn, or the mutex while nobody has it.
@@ -574,15 +505,19 @@ class engine final : private completion_handler {
     if (std::exchange(closed_, true)) {
       return;
     }
-    if (gpu_ && drains_) {
-      drain_gpu();
+    try {
+      if (gpu_ && ending_.is_orderly()) {
+        gpu_->drain(ending_.patience());  // The other ranks' GPUs need this one's part.
+      }
+    } catch (...) {
+      ending_.by_failure();
     }
-    link_->leave(notice_.get());
+    link_->leave(ending_.notice());
     if (gpu_) {
       gpu_->close();
     }
-    if (notice_ && driver_.trace().is_on()) {
-      driver_.trace().noted("failure", notice_->what);
+    if (ending_.notice() != nullptr && driver_.trace().is_on()) {
+      driver_.trace().noted("failure", ending_.notice()->what);
     }
     driver_.trace().flush(true);
     table_.cut_all_short();
@@ -610,19 +545,9 @@ class engine final : private completion_handler {
   bool driver_is_busy_ = false;
   bool gpu_is_busy_ = false;
 
-  joining_thread background_;
-  std::condition_variable background_wake_;
-  bool background_wanted_ = false;
-  bool background_asleep_ = false;
-  bool skip_delay_ = false;
-
-  owned<failure> ending_;  // What every call throws from now on.
-  owned<failure> notice_;  // What the other ranks will.
-  clock::time_point ending_at_{};
-  std::atomic<bool> must_stop_ = false;
+  background_thread background_{settings_.background_delay};
+  ending ending_{properties_.place.rank};
   bool closed_ = false;
-  bool drains_ = false;  // It ends by request, not by failure.
-  seconds drain_limit_{};
 };
 
 }  // namespace hvcore::detail
