@@ -10,8 +10,7 @@
 #include <string>
 #include <vector>
 
-#include <hvcore/backends/nccl.hpp>
-
+#include "gpu/support.hpp"
 #include "models.hpp"
 
 namespace {
@@ -124,9 +123,13 @@ void compare_gathers(const workbench& bench) {
       runs.size(), times[0] * 1e6, times[1] * 1e6, times[0] / times[1]);
 }
 
-/// One rank, as NCCL wants a GPU for each. Its negotiation is that of any number but for the wait.
-void compare_host_time(const workbench& bench, int turns) {
-  hvcore::communicator comm(hvcore::nccl_backend<>(hvcore::shm_backend(hvcore::shm_group{}), 0));
+/// NCCL skips most of its work for one rank. Two may have to share a GPU, which changes what the
+/// GPU does but not what the host does to queue it.
+void compare_host_time(const hvcore::communicator<hvcore::shm_backend>& world, int turns) {
+  test::let_nccl_share_gpus(world.rank(), world.size());
+  hvcore::communicator<hvcore::nccl_backend<>> comm;
+  test::ok(cudaSetDevice(comm.device()));
+  const workbench bench(1);
   ncclUniqueId id{};
   ncclComm_t bare = nullptr;
   ncclConfig_t options = NCCL_CONFIG_INITIALIZER;
@@ -135,8 +138,11 @@ void compare_host_time(const workbench& bench, int turns) {
       throw std::runtime_error(ncclGetErrorString(result));
     }
   };
-  check(ncclGetUniqueId(&id));
-  check(ncclCommInitRankConfig(&bare, 1, id, 0, &options));
+  if (comm.rank() == 0) {
+    check(ncclGetUniqueId(&id));
+  }
+  comm.broadcast(hvcore::tensor_view(&id, {}));
+  check(ncclCommInitRankConfig(&bare, comm.size(), id, comm.rank(), &options));
   hvcore::fusion_buffer buffer = comm.make_fusion_buffer(8192);
   const auto in = buffer.allocate<float>(1024);
   const auto out = buffer.allocate<float>(1024);
@@ -149,10 +155,17 @@ void compare_host_time(const workbench& bench, int turns) {
               comm.allreduce_async(in, out, {.name = "x", .stream = bench.stream()})
                   .wait(bench.stream());
             }},
-           turns, [&] { bench.finish(); });
+           turns, [&] {
+             bench.finish();
+             comm.barrier();
+             comm.barrier();
+           });
   check(ncclCommDestroy(bare));
+  if (comm.rank() != 0) {
+    return;
+  }
   std::printf(
-      "# Host time to queue 4 KiB on one rank (target: under 10 us more)\n"
+      "# Host time to queue 4 KiB on two ranks (target: under 10 us more)\n"
       "  ncclAllReduce %.2f us, hvcore %.2f us: %.2f us more\n",
       times[0] * 1e6, times[1] * 1e6, (times[1] - times[0]) * 1e6);
 }
@@ -160,15 +173,15 @@ void compare_host_time(const workbench& bench, int turns) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (int count = 0; cudaGetDeviceCount(&count) != cudaSuccess || count == 0) {
-    std::puts("Skipped: there is no GPU.");
-    return 77;
-  }
+  test::skip_without_gpu();
   const std::size_t mebibytes = argc > 1 ? std::stoul(argv[1]) : 256;
-  const workbench bench(mebibytes < 16 ? 1 : 20);  // A small size is only a smoke test.
-  compare_bandwidth(bench, mebibytes << 20);
-  compare_gathers(bench);
-  compare_host_time(bench, mebibytes < 16 ? 5 : 2000);
+  const bool is_smoke_test = mebibytes < 16;
+  hvcore::spawn(1, [&](auto&) {
+    const workbench bench(is_smoke_test ? 1 : 20);
+    compare_bandwidth(bench, mebibytes << 20);
+    compare_gathers(bench);
+  });
+  hvcore::spawn(2, [&](auto& world) { compare_host_time(world, is_smoke_test ? 5 : 500); });
 } catch (const std::exception& problem) {
   std::fprintf(stderr, "%s\n", problem.what());
   return 1;

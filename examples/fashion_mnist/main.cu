@@ -8,16 +8,20 @@
 
 int main(int argc, char** argv) {
   return fashion::run_program(argc, argv, [](const auto& host, const fashion::job& work) {
-    const auto train = [&](auto&& comm) {
-      fashion::check(cudaSetDevice(comm.device()));
-      fashion::train<fashion::cuda_network>(comm, work);
-    };
-    using host_backend = typename std::remove_cvref_t<decltype(host)>::backend_type;
     int gpus = 0;
-    if (cudaGetDeviceCount(&gpus) == cudaSuccess && gpus < host.local_size()) {
-      train(hvcore::communicator<hvcore::cuda_ipc_backend>());
+    if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) {
+      throw std::runtime_error("cannot find a GPU");
+    }
+    const int gpu = host.local_rank() % gpus;
+    fashion::check(cudaSetDevice(gpu));
+
+    using host_backend = typename std::remove_cvref_t<decltype(host)>::backend_type;
+    if (gpus < host.local_size()) {
+      hvcore::communicator comm{hvcore::cuda_ipc_backend(gpu)};
+      fashion::train<fashion::cuda_network>(comm, work);
     } else {
-      train(hvcore::communicator<hvcore::nccl_backend<host_backend>>());
+      hvcore::communicator comm{hvcore::nccl_backend<host_backend>(gpu)};
+      fashion::train<fashion::cuda_network>(comm, work);
     }
   });
 }

@@ -1,7 +1,8 @@
 // What hvcore asks of a backend. docs/backends.md explains how to write one.
 //
-// The communicator calls a backend from one thread at a time, interrupt() aside, and makes the same
-// exchanges and transfers in the same order on every rank. An exception ends the communicator.
+// The communicator calls a backend from one thread at a time, interrupt() and check_peers() aside,
+// and makes the same exchanges and transfers in the same order on every rank. An exception ends the
+// communicator.
 #pragma once
 
 #include <concepts>
@@ -159,8 +160,9 @@ concept segment_reducing_backend =
       b.reducescatter(how, shards, output);
     };
 
-/// Throws if another rank has died or failed, though no exchange is under way; never blocks. A GPU
-/// backend built on this one calls it while it waits for the GPU, also to let messages progress.
+/// Throws if another rank has died or failed, though no exchange is under way; never blocks. Any
+/// thread that may call the backend may call this, at any time. A GPU backend built on this one
+/// calls it while it waits for the GPU, also to let messages progress.
 template <class B>
 concept watchful_backend = backend<B> && requires(B b) { b.check_peers(); };
 

@@ -87,6 +87,13 @@ class communicator {
     return engine().gpu()->ordinal();
   }
 
+  /// Waits for all that wait(stream) has left on the GPU, and throws if any of it failed.
+  void synchronize()
+    requires detail::device_backend<Backend>
+  {
+    engine().wait(engine().gpu()->last_batch(), nullptr);
+  }
+
   [[nodiscard]] const config& settings() const { return engine().settings(); }
   [[nodiscard]] statistics stats() const { return engine().stats(); }
 

@@ -13,7 +13,20 @@
 #include <hvcore/half.hpp>
 #include <hvcore/support/text.hpp>
 
+// CUDA's half types, which have the bits of ours.
+struct __half;         // NOLINT(*-identifier*)
+struct __nv_bfloat16;  // NOLINT(*-identifier*)
+
 namespace hvcore {
+namespace detail {
+
+/// The type whose kernels serve `T`.
+template <class T>
+using stored_t =
+    std::conditional_t<std::same_as<T, __half>, float16,
+                       std::conditional_t<std::same_as<T, __nv_bfloat16>, bfloat16, T>>;
+
+}  // namespace detail
 
 enum class element_type : std::uint8_t {
   int8,
@@ -40,7 +53,7 @@ concept floating_element = std::same_as<T, float> || std::same_as<T, double> || 
 
 /// A type that reductions accept.
 template <class T>
-concept reducible = floating_element<T> || (std::integral<T> && sizeof(T) <= 8);
+concept reducible = floating_element<detail::stored_t<T>> || (std::integral<T> && sizeof(T) <= 8);
 
 /// An element type as a value.
 struct element_info {
@@ -76,7 +89,8 @@ constexpr bool is_floating(element_type type) {
 }  // namespace detail
 
 template <class T>
-inline constexpr element_info element_of{detail::classify<std::remove_cv_t<T>>(), sizeof(T)};
+inline constexpr element_info element_of{detail::classify<detail::stored_t<std::remove_cv_t<T>>>(),
+                                         sizeof(T)};
 
 [[gnu::cold]] inline std::string to_string(element_info element) {
   constexpr std::array<std::string_view, 13> names{

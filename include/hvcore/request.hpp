@@ -65,7 +65,8 @@ class basic_request {
   }
 
   /// As wait(), but for tensors in cuda_space it returns once the work is queued on the GPU, and
-  /// makes `consumer` wait for the rest. Until then the tensors belong to that stream.
+  /// makes `consumer` wait for the rest. Until then the tensors belong to that stream. A later
+  /// wait() or test() still tells of the GPU.
   Result wait(cuda_stream consumer) {
     finish(source_ && source_->reads_outputs ? nullptr : &consumer);
     if (source_) {
@@ -77,7 +78,8 @@ class basic_request {
   /// Whether the collective has finished; throws its error if it has failed. It never waits for
   /// another rank to make the call.
   bool test() {
-    if (operation_ != nullptr && !engine_->test(*operation_)) {
+    if (operation_ != nullptr ? !engine_->test(*operation_)
+                              : last_batch_ != 0 && !engine_->test(last_batch_)) {
       return false;
     }
     finish(nullptr);
@@ -90,6 +92,7 @@ class basic_request {
     std::swap(source_, other.source_);
     std::swap(operation_, other.operation_);
     std::swap(failure_, other.failure_);
+    std::swap(last_batch_, other.last_batch_);
   }
 
   Result take() {
@@ -104,11 +107,14 @@ class basic_request {
 
   void finish(const cuda_stream* consumer) {
     if (operation_ != nullptr) {
-      failure_ = engine_->wait(*operation_, consumer);
+      failure_ = engine_->wait(*operation_, last_batch_);
       operation_ = nullptr;
     }
     if (failure_) {
       failure_->raise();
+    }
+    if (last_batch_ != 0) {
+      engine_->wait(last_batch_, consumer);
     }
     if (source_ && source_->thrown) {
       std::rethrow_exception(source_->thrown);
@@ -119,6 +125,7 @@ class basic_request {
   detail::owned<detail::result_source<Result>> source_;
   detail::operation* operation_ = nullptr;
   detail::owned<failure> failure_;
+  detail::ticket last_batch_ = 0;
 };
 
 using request = basic_request<void>;

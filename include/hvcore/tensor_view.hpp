@@ -90,4 +90,7 @@ class tensor_view {
 template <detail::lasting_range Range>
 tensor_view(Range&&) -> tensor_view<detail::range_element_t<Range>>;
 
+template <class T>
+using cuda_view = tensor_view<T, cuda_space>;
+
 }  // namespace hvcore

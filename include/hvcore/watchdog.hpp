@@ -36,8 +36,8 @@ class watchdog {
 
   /// Returns when `done()` holds. It polls briefly, then alternates with `rest(time waited)`, which
   /// should sleep, and should throw if the wait has become hopeless. `absent()` returns the ranks
-  /// being waited for as a std::vector<int>, empty if unknown; it is called only for a report.
-  /// Logs a stall, and throws timeout_error at the limit.
+  /// being waited for as a std::vector<int>, empty if unknown, or this rank for its GPU; it is
+  /// called only for a report. Logs a stall, and throws timeout_error at the limit.
   template <class Done, class Rest, class Absent>
   void wait_until(const Done& done, const Rest& rest, const Absent& absent) const {
     if (!detail::spin_until(spin_, done)) {
@@ -89,7 +89,10 @@ class watchdog {
 
   [[gnu::cold]] void report(seconds waited, const std::vector<int>& absent) const {
     using detail::concat;
-    const detail::text who = absent.empty() ? "the other ranks" : detail::rank_list(absent);
+    detail::text who = absent.empty() ? "the other ranks" : detail::rank_list(absent);
+    if (!starting_ && absent.size() == 1 && absent.front() == rank_) {
+      who = "its own GPU, behind the stream that produces the tensor,";
+    }
     const detail::text what =
         starting_ ? concat({"waited ", detail::seconds_text(waited.count()), " for ", who,
                             " to start and connect"})

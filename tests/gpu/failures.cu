@@ -1,7 +1,6 @@
 // Mistakes, stalls and lost ranks on the GPU.
 
 #include <csignal>
-#include <thread>
 #include <vector>
 
 #include "gpu/links.hpp"
@@ -42,7 +41,7 @@ TEST_CASE("a pointer in the wrong space is refused, and the others are told") {
                                                        {reason});
                 }
               };
-              expect_refusal([&] { comm.allreduce(gpu_view<float>(on_host)); },
+              expect_refusal([&] { comm.allreduce(cuda_view<float>(on_host)); },
                              "a view in cuda_space points to host memory");
               expect_refusal([&] { comm.allreduce(hvcore::tensor_view(on_gpu.data(), 4)); },
                              "a view in host_space points to GPU memory");
@@ -72,16 +71,11 @@ TEST_CASE("a producer that never finishes is reported, and times out") {
   const auto body = [](gpu_communicator<>&) {
     log_capture log;
     gpu_communicator<> comm(
-        {.stall_warning = hvcore::seconds(0.5), .timeout = hvcore::seconds(4), .log = log.sink()});
+        {.stall_warning = hvcore::seconds(0.5), .timeout = hvcore::seconds(3), .log = log.sink()});
     const gpu_stream producer;
     const gpu_array values(std::vector(1000, 1.0F));
     comm.allreduce(values.view());
-    gate held(producer);
-    // NCCL's abort may wait for the stream, so the gate opens by itself in the end.
-    const std::jthread opener([&] {
-      std::this_thread::sleep_for(std::chrono::seconds(6));
-      held.open();
-    });
+    const gate held(producer);
     const phrases wanted{"for its GPU to finish allreduce of 'w'", "the stream that produces it"};
     expect_error<hvcore::timeout_error>(
         [&] { comm.allreduce(values.view(), {.name = "w", .stream = producer}); }, wanted);
@@ -110,11 +104,8 @@ TEST_CASE("a rank that dies with work queued fails the survivor, and frees its s
       request.wait(stream);
       stream.finish();  // Only the background thread can end this.
     }
-    const auto go_on = [&] {
-      request.wait();
-      comm.barrier();
-    };
-    expect_equal(expect_error<hvcore::peer_error>(go_on, {"died"}).rank(), 1);
+    expect_equal(expect_error<hvcore::peer_error>([&] { request.wait(); }, {"died"}).rank(), 1);
+    expect_error<hvcore::peer_error>([&] { comm.synchronize(); });
     comm.shutdown();
     *survived = true;
   };
@@ -122,4 +113,29 @@ TEST_CASE("a rank that dies with work queued fails the survivor, and frees its s
   expect_error<hvcore::error>([&] { hvcore::spawn(2, rank, {.grace = hvcore::seconds(20)}); },
                               {"rank 1 failed", "signal 9"});
   CHECK(*survived);
+}
+
+TEST_CASE("one rank's abort does not pass for success on another") {
+  skip_without_gpu();
+  run_ranks(2, [](communicator& world) {
+    const auto body = [&](gpu_communicator<>& comm) {
+      const gpu_stream stream;
+      const gpu_array values(std::vector(1000, 1.0F));
+      if (comm.rank() == 1) {
+        const gate held(stream);
+        comm.allreduce_async(values.view(), {.stream = stream}).wait(stream);
+        comm.shutdown("out of patience");
+        world.barrier();
+        return;
+      }
+      hvcore::request request = comm.allreduce_async(values.view(), {.stream = stream});
+      request.wait(stream);
+      world.barrier();
+      expect_error<hvcore::peer_error>([&] { request.wait(); }, {"out of patience"});
+    };
+    log_capture log;
+    over("nccl", body, {.background_thread = false, .log = log.sink()})(world);
+    expect_mentions(log.lines().at(0), {"nothing watches the GPU"});
+    expect_mentions(log.lines().at(1), {"did not finish", "out of patience"});
+  });
 }

@@ -161,7 +161,7 @@ TEST_CASE("kernels index past 2^32", "[huge]") {
     cuda::launch_reduce({hvcore::element_of<std::uint8_t>}, twice, {},
                         {memory.get(), memory.get(), size}, stream);
     const auto doubled =
-        stream.download(gpu_view<std::byte>(memory.get() + size - tail.size(), tail.size()));
+        stream.download(cuda_view<std::byte>(memory.get() + size - tail.size(), tail.size()));
     for (std::size_t i = 0; i < tail.size(); ++i) {
       expect(doubled[i] == static_cast<std::byte>(2 * tail[i]));
     }

@@ -62,7 +62,7 @@ class mirror {
   }
 
   template <class T>
-  gpu_view<T> translate(const hvcore::tensor_view<T>& view) {
+  cuda_view<T> translate(const hvcore::tensor_view<T>& view) {
     return translate<T>(view.data(), layout_of(view));
   }
 
@@ -84,7 +84,7 @@ class mirror {
   template <class Allocator>
   auto translate(const Allocator& allocator) {
     return [this, allocator](const auto&... arguments)
-               -> gpu_view<typename decltype(allocator(arguments...))::element_type> {
+               -> cuda_view<typename decltype(allocator(arguments...))::element_type> {
       const auto on_host = allocator(arguments...);
       note(on_host);
       upload(context_->allocators);
@@ -97,7 +97,7 @@ class mirror {
   void download() {
     for (const region& each : regions_) {
       const auto after =
-          context_->consumer.download(gpu_view<std::byte>(each.on_gpu.get(), each.before.size()));
+          context_->consumer.download(cuda_view<std::byte>(each.on_gpu.get(), each.before.size()));
       if (after != each.before) {
         std::ranges::copy(after, each.first);
       }
@@ -143,7 +143,7 @@ class mirror {
   }
 
   template <class T>
-  gpu_view<T> translate(const void* data, const hvcore::detail::layout& laid) {
+  cuda_view<T> translate(const void* data, const hvcore::detail::layout& laid) {
     hvcore::stride_list strides;
     for (std::size_t d = 0; d < laid.extents().size(); ++d) {
       strides.push_back(laid.stride(d));

@@ -1,6 +1,6 @@
 // Stream semantics, and being a good guest on the GPU.
 
-#include <future>
+#include <optional>
 #include <vector>
 
 #include "conformance/reductions.hpp"
@@ -22,7 +22,7 @@ TEST_CASE("two late streams feed one fusion, and the next does not overwrite it"
     for (std::size_t step = 0; step < 3; ++step) {
       std::array<hvcore::request, 2> requests;
       for (std::size_t i = 0; i < 2; ++i) {
-        const gpu_view<float> tensor = tensors[2 * step + i].view();
+        const cuda_view<float> tensor = tensors[2 * step + i].view();
         producers[i].copy(tensor.data(), sources[2 * step + i].data(), tensor.size_bytes());
         requests[i] = comm.allreduce_async(
             tensor, {.op = hvcore::reduce_op::average, .stream = producers[i]});
@@ -35,7 +35,8 @@ TEST_CASE("two late streams feed one fusion, and the next does not overwrite it"
     }
     expect_equal(comm.stats().fused_tensors - fused_before, 6);
   };
-  run_ranks(2, over(GENERATE("nccl", "ipc", "staged"), body, {.background_thread = false}));
+  run_ranks(2, over(GENERATE("nccl", "ipc", "staged"), body,
+                    {.background_thread = false, .log_level = hvcore::log_level::error}));
 }
 
 TEST_CASE("waiting on a stream does not wait for the GPU") {
@@ -48,13 +49,15 @@ TEST_CASE("waiting on a stream does not wait for the GPU") {
               comm.barrier();
               expect(!request.test());
               request.wait(consumer);
-              expect(!cuda::is_complete(cudaStreamQuery(consumer)));
+              expect(!request.test() && !cuda::is_complete(cudaStreamQuery(consumer)));
               held.open();
+              request.wait();
+              expect_equal(values.values().back(), 2);
               expect(consumer.download(values.view()) == std::vector(1000, 2.0F));
             }));
 }
 
-TEST_CASE("a blocking call, a dropped request and the destructor wait for the GPU") {
+TEST_CASE("blocking calls, dropped requests, synchronize and shutdown wait for the GPU") {
   run_ranks(2, over(GENERATE("nccl", "ipc", "staged"), [](gpu_communicator<>& comm) {
               const gpu_stream consumer;
               const gpu_array values(std::vector(1000, 1));
@@ -63,8 +66,11 @@ TEST_CASE("a blocking call, a dropped request and the destructor wait for the GP
               static_cast<void>(comm.allreduce_async(values.view()));
               expect_equal(values.values().back(), 4);
               comm.allreduce_async(values.view()).wait(consumer);
-              comm.shutdown();
+              comm.synchronize();
               expect_equal(values.values().back(), 8);
+              comm.allreduce_async(values.view()).wait(consumer);
+              comm.shutdown();
+              expect_equal(values.values().back(), 16);
             }));
 }
 
@@ -72,13 +78,38 @@ TEST_CASE("results and fusion buffers outlive their communicator") {
   run_ranks(2, over(GENERATE("nccl", "ipc", "staged"), [](gpu_communicator<>& comm) {
               const gpu_stream consumer;
               hvcore::fusion_buffer buffer = comm.make_fusion_buffer(4096);
-              const gpu_view<int> zeros = buffer.allocate<int>(10);
+              const cuda_view<int> zeros = buffer.allocate<int>(10);
               const hvcore::tensor all = comm.allgather_async(zeros).wait(consumer);
               {
                 const gpu_communicator<> ended = std::move(comm);
               }
               expect(consumer.download(all.view()) == std::vector(20, 0));
               expect(consumer.download(zeros) == std::vector(10, 0));
+            }));
+}
+
+TEST_CASE("CUDA's half types are reduced as hvcore's") {
+  run_ranks(
+      2, over("ipc", [](gpu_communicator<>& comm) {
+        const gpu_array halves(std::vector(100, __float2half_rn(1.5F)));
+        std::vector brains(100, __float2bfloat16_rn(1.5F));
+        comm.allreduce(halves.view());
+        comm.allreduce(hvcore::tensor_view(brains));
+        expect(__half2float(halves.values().back()) == 3 && __bfloat162float(brains.back()) == 3);
+      }));
+}
+
+TEST_CASE("a subgroup and a fusion buffer can be dropped at different times on each rank") {
+  run_ranks(2, over(GENERATE("nccl", "ipc"), [](gpu_communicator<>& comm) {
+              std::optional part(comm.split(0));
+              std::optional buffer(comm.make_fusion_buffer(4096));
+              for (int turn = 0; turn < 2; ++turn) {
+                if (turn == comm.rank()) {
+                  part.reset();
+                  buffer.reset();
+                }
+                comm.allreduce(gpu_array(std::vector(10, 1)).view());
+              }
             }));
 }
 
@@ -112,7 +143,7 @@ TEST_CASE("CUDA IPC sums in rank order, in a fusion buffer or out of it, on one 
     const gpu_stream stream;
     const gpu_array apart(own);
     hvcore::fusion_buffer buffer = comm.make_fusion_buffer(1 << 20);
-    const gpu_view<float> fused = buffer.allocate<float>(own.size());
+    const cuda_view<float> fused = buffer.allocate<float>(own.size());
     stream.copy(fused.data(), own.data(), fused.size_bytes());
     comm.grouped_allreduce({apart.view(), fused}, {.stream = stream});
     expect(apart.values() == wanted && stream.download(fused) == wanted);

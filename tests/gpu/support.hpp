@@ -17,8 +17,7 @@ namespace test {
 
 namespace cuda = hvcore::detail::cuda;
 
-template <class T>
-using gpu_view = hvcore::tensor_view<T, hvcore::cuda_space>;
+using hvcore::cuda_view;
 
 inline void ok(cudaError_t code, const where& at = where::current()) {
   if (code != cudaSuccess) {
@@ -97,7 +96,7 @@ class gpu_stream {
   }
 
   template <class T>
-  [[nodiscard]] std::vector<std::remove_const_t<T>> download(const gpu_view<T>& view) const {
+  [[nodiscard]] std::vector<std::remove_const_t<T>> download(const cuda_view<T>& view) const {
     std::vector<std::remove_const_t<T>> values(view.size());
     copy(values.data(), view.data(), view.size_bytes());
     finish();
@@ -120,7 +119,7 @@ class gpu_array {
 
   [[nodiscard]] std::byte* bytes() const { return memory_.get(); }
   [[nodiscard]] T* data() const { return reinterpret_cast<T*>(bytes()); }
-  [[nodiscard]] gpu_view<T> view() const { return {data(), size_}; }
+  [[nodiscard]] cuda_view<T> view() const { return {data(), size_}; }
 
   /// What is there now, whatever other streams have yet to do.
   [[nodiscard]] std::vector<T> values() const { return stream_.download(view()); }

@@ -48,7 +48,7 @@ TEST_CASE("a steady step allocates nothing and never waits for the whole device"
     const auto step = [&] {
       std::vector<hvcore::request> requests;
       for (std::size_t i = 0; i < 40; ++i) {
-        const gpu_view<float> part(values.data() + 1000 * i, 1000);
+        const cuda_view<float> part(values.data() + 1000 * i, 1000);
         requests.push_back(comm.allreduce_async(
             part, {.name = std::to_string(i), .op = hvcore::reduce_op::average, .stream = stream}));
       }
@@ -68,7 +68,8 @@ TEST_CASE("a steady step allocates nothing and never waits for the whole device"
     expect_equal(stand_in::counted().device_wide_waits.load(), 0);
     expect(stand_in::last_profiler_range() == "hvcore allgather all");
   };
-  run_ranks(2, over(GENERATE("nccl", "ipc", "staged"), body, {.background_thread = false}));
+  run_ranks(2, over(GENERATE("nccl", "ipc", "staged"), body,
+                    {.background_thread = false, .log_level = hvcore::log_level::error}));
 }
 
 TEST_CASE("NCCL starts over a transport that progresses only inside its own calls") {

@@ -76,9 +76,7 @@ class mpi_backend {
     return session_->use([](parts& mpi) { return mpi.mail.call_roll(); });
   }
 
-  void check_peers() {
-    session_->use([](parts& mpi) { mpi.mail.check_notices(); });
-  }
+  void check_peers() { session_->check_notices(); }
 
   void broadcast(mutable_bytes data, int root) {
     session_->use([&](parts& mpi) { mpi.data.broadcast(data, root); });

@@ -86,7 +86,7 @@ __device__ T narrow(wide_t<T> value) {
   }
 }
 
-// Rounded as on the CPU: never fused with an addition, nor approximated under --use_fast_math.
+// Rounded as on the CPU: never fused with an addition, nor approximated.
 __device__ inline float multiply(float a, float b) {
   return __fmul_rn(a, b);
 }

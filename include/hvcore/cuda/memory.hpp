@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include <hvcore/cuda/reaper.hpp>
 #include <hvcore/cuda/runtime.hpp>
 #include <hvcore/tensor.hpp>
 
@@ -44,17 +45,17 @@ class pooled_memory final : public device_memory {
   void* data_ = nullptr;
 };
 
-/// Freeing either of these waits for the whole device.
-struct device_free {
-  void operator()(std::byte* data) const { cudaFree(data); }
+template <cudaError_t (*Free)(void*)>
+struct freeing_aside {
+  void operator()(std::byte* data) const {
+    release_aside(device, [data] { Free(data); });
+  }
+
+  int device = current_device();
 };
 
-struct pinned_free {
-  void operator()(std::byte* data) const { cudaFreeHost(data); }
-};
-
-using plain_memory = std::unique_ptr<std::byte, device_free>;
-using pinned_memory = std::unique_ptr<std::byte, pinned_free>;
+using plain_memory = std::unique_ptr<std::byte, freeing_aside<cudaFree>>;
+using pinned_memory = std::unique_ptr<std::byte, freeing_aside<cudaFreeHost>>;
 
 /// Zeros, ready for any stream. `idle` is a stream with nothing long in it.
 inline plain_memory allocate_zeros(std::size_t size, cudaStream_t idle) {

@@ -39,9 +39,11 @@ inline cudaStream_t explicit_stream(cuda_stream stream) {
 }
 
 /// Makes a device current, and then the caller's again. A failure shows in the next call.
+/// Meanwhile the thread may query events even if the application is capturing a graph elsewhere.
 class device_scope {
  public:
   explicit device_scope(int device) {
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
     cudaGetDevice(&previous_);
     switched_ = previous_ != device;
     if (switched_) {
@@ -56,12 +58,20 @@ class device_scope {
     if (switched_) {
       cudaSetDevice(previous_);
     }
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   }
 
  private:
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
   int previous_ = 0;
   bool switched_;
 };
+
+inline int current_device() {
+  int device = 0;
+  cudaGetDevice(&device);
+  return device;
+}
 
 struct releaser {
   void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }

@@ -24,9 +24,14 @@ class ending {
   /// What the other ranks will, or null if this one simply leaves.
   [[nodiscard]] const failure* notice() const { return notice_.what.empty() ? nullptr : &notice_; }
 
-  /// Whether queued work should still finish, and how long that may take; zero for no limit.
+  /// Whether it ends by request and not by failure.
   [[nodiscard]] bool is_orderly() const { return is_orderly_; }
-  [[nodiscard]] seconds patience() const { return notice() != nullptr ? parting_grace : seconds(); }
+
+  /// Whether work that is queued on a GPU is still worth waiting for.
+  [[nodiscard]] bool has_time() const { return is_orderly_ && (!is_urgent_ || is_recent()); }
+
+  /// Queued work gets only a moment.
+  void make_urgent() { is_urgent_ = true; }
 
   /// `refusal` is one that the others may not have heard of, or empty.
   [[gnu::cold]] void by_request(std::string_view reason, std::string_view refusal) {
@@ -72,6 +77,7 @@ class ending {
   failure cause_;
   failure notice_;
   bool is_orderly_ = false;
+  bool is_urgent_ = false;
 };
 
 }  // namespace hvcore::detail

@@ -87,15 +87,39 @@ class engine final : private completion_handler {
     return op;
   }
 
-  /// Returns the call's failure, or null. With a `consumer`, that stream waits for the GPU in place
-  /// of this thread.
-  owned<failure> wait(operation& op, const cuda_stream* consumer) {
+  /// Returns the call's failure, or null. Its work may still be queued on the GPU, up to
+  /// `last_batch`.
+  owned<failure> wait(operation& op, ticket& last_batch) {
     std::unique_lock lock = enter();
-    await(lock, {.call = &op, .until_queued = consumer != nullptr});
-    if (consumer != nullptr && op.last_batch != 0 && !closed_) {
-      gpu_->order_after(op.last_batch, *consumer);
-    }
+    await(lock, {.call = &op, .until_queued = true});
+    last_batch = op.last_batch;
     return release(lock, op);
+  }
+
+  /// Waits for a batch on the GPU, or has `consumer` wait if that is not null. Throws if it failed.
+  [[gnu::cold]] void wait(ticket queued, const cuda_stream* consumer) {
+    std::unique_lock lock = enter();
+    if (consumer != nullptr && !closed_) {
+      if (!uses_background_ && !std::exchange(has_warned_, true)) {
+        watch_.log(log_level::warning,
+                   "with no background thread, nothing watches the GPU after wait(stream); call "
+                   "synchronize() before waiting on that stream, or a lost rank may hang it");
+      }
+      gpu_->order_after(queued, *consumer);
+      return;
+    }
+    await_gpu(lock, queued, never);
+    if (is_on_gpu(queued)) {
+      ending_.cause().raise();
+    }
+  }
+
+  [[gnu::cold]] bool test(ticket queued) {
+    std::unique_lock lock = enter();
+    if (!uses_background_ && can_take_turn()) {
+      take_turn(lock, {.once = true});
+    }
+    return closed_ || !is_on_gpu(queued);
   }
 
   /// Whether wait() would return at once.
@@ -207,17 +231,17 @@ class engine final : private completion_handler {
 
   static bool is_finished(const operation& op) { return op.state == operation::stage::finished; }
 
-  [[nodiscard, gnu::noinline]] bool is_on_gpu(const operation& op) const {
-    return op.last_batch != 0 && !gpu_->has_finished(op.last_batch);
+  [[nodiscard, gnu::noinline]] bool is_on_gpu(ticket queued) const {
+    return queued != 0 && !gpu_->has_finished(queued);
   }
 
   /// Finished on the GPU too, or never will be.
   [[nodiscard]] bool is_done(const operation& op) const {
-    return is_finished(op) && (closed_ || !is_on_gpu(op));
+    return is_finished(op) && (closed_ || !is_on_gpu(op.last_batch));
   }
 
   [[nodiscard]] bool is_cut_short(const operation& op) const {
-    return closed_ && (op.was_cut_short || is_on_gpu(op));
+    return closed_ && (op.was_cut_short || is_on_gpu(op.last_batch));
   }
 
   [[gnu::cold, gnu::noinline]] static owned<failure> copy_of(const failure& cause) {
@@ -292,20 +316,21 @@ class engine final : private completion_handler {
       }
     }
     if (gpu_ && !aim.until_queued && is_finished(*aim.call)) {
-      await_gpu(lock, aim);
+      await_gpu(lock, aim.call->last_batch, aim.deadline);
     }
   }
 
   /// Between looks at the GPU, it takes a turn to watch for failure and to move other calls on.
-  [[gnu::cold]] void await_gpu(std::unique_lock<std::mutex>& lock, const goal& aim) {
+  [[gnu::cold]] void await_gpu(std::unique_lock<std::mutex>& lock, ticket queued,
+                               clock::time_point deadline) {
     const clock::time_point start = clock::now();
-    for (clock::time_point now = start; !is_done(*aim.call) && now < aim.deadline;
+    for (clock::time_point now = start; !closed_ && is_on_gpu(queued) && now < deadline;
          now = clock::now()) {
       if (now != start && can_take_turn()) {
         take_turn(lock, {.once = true});
       }
       lock.unlock();
-      gpu_->wait_briefly(aim.call->last_batch, now - start);
+      gpu_->wait_briefly(queued, now - start);
       lock.lock();
     }
   }
@@ -354,7 +379,7 @@ class engine final : private completion_handler {
       fail();
     }
     if (ending_.has_begun()) {
-      close();
+      close(lock);
     }
     driving_ = {};
     parked_ = false;
@@ -406,11 +431,12 @@ class engine final : private completion_handler {
     const spin_policy spin =
         aim.call != nullptr ? watch_.spin_ : spin_policy{.budget = std::chrono::microseconds(10)};
     while (!is_reached(aim)) {
-      if (aim.once && !advance(aim)) {
+      const bool once = aim.once && !ending_.has_begun();  // Else it is to see a round through.
+      if (once && !advance(aim)) {
         driver_.rest(seconds::zero());
         break;
       }
-      if (!aim.once && !spin_until(spin, [&] { return advance(aim); })) {
+      if (!once && !spin_until(spin, [&] { return advance(aim); })) {
         rest_until_advanced(aim);
       }
     }
@@ -482,6 +508,9 @@ class engine final : private completion_handler {
       ending_.by_request(reason, table_.unheard_refusal());
       hurry_all();
     }
+    if (!reason.empty()) {
+      ending_.make_urgent();
+    }
     if (driving_ == this_thread_id()) {
       return;  // Called from an allocator or log sink; this thread's turn is about to end.
     }
@@ -492,7 +521,7 @@ class engine final : private completion_handler {
     if (!closed_ && owes_a_round() && may_drive_here()) {
       take_turn(lock, {});
     }
-    close();
+    close(lock);
   }
 
   void hurry_all() {
@@ -500,21 +529,36 @@ class engine final : private completion_handler {
     background_.hurry();
   }
 
+  /// The other ranks' GPUs need this one to do what it has queued. This holds the turn meanwhile.
+  [[gnu::cold]] void drain_gpu(std::unique_lock<std::mutex>& lock) {
+    const thread_id previous = std::exchange(driving_, this_thread_id());
+    const clock::time_point start = clock::now();
+    while (ending_.has_time() && is_on_gpu(gpu_->last_batch())) {
+      lock.unlock();
+      try {
+        gpu_->watch();
+        gpu_->wait_briefly(gpu_->last_batch(), clock::now() - start);
+        lock.lock();
+      } catch (...) {
+        lock.lock();
+        ending_.by_failure();
+      }
+    }
+    driving_ = previous;
+  }
+
   /// Needs the turn, or the mutex while nobody has it.
-  [[gnu::cold]] void close() {
-    if (std::exchange(closed_, true)) {
+  [[gnu::cold]] void close(std::unique_lock<std::mutex>& lock) {
+    if (closed_) {
       return;
     }
-    try {
-      if (gpu_ && ending_.is_orderly()) {
-        gpu_->drain(ending_.patience());  // The other ranks' GPUs need this one's part.
-      }
-    } catch (...) {
-      ending_.by_failure();
+    if (gpu_) {
+      drain_gpu(lock);
     }
+    closed_ = true;
     link_->leave(ending_.notice());
     if (gpu_) {
-      gpu_->close();
+      gpu_->close(ending_.cause(), ending_.is_orderly());
     }
     if (ending_.notice() != nullptr && driver_.trace().is_on()) {
       driver_.trace().noted("failure", ending_.notice()->what);
@@ -544,6 +588,7 @@ class engine final : private completion_handler {
   bool parked_ = false;  // The driver may be asleep between rounds.
   bool driver_is_busy_ = false;
   bool gpu_is_busy_ = false;
+  bool has_warned_ = false;
 
   background_thread background_{settings_.background_delay};
   ending ending_{properties_.place.rank};

@@ -98,7 +98,7 @@ class sparse_source final : public owning_group_source<sparse_rows<Index, T, Spa
           terms.push_back(job.rows + job.order[place] * row_size);
         }
         std::byte* const sum = job.output + row * row_size;
-        reduce_elements<T>(how_.rule, terms, {&sum, 1}, job.row_length);
+        reduce_elements<stored_t<T>>(how_.rule, terms, {&sum, 1}, job.row_length);
       }
     }
   }

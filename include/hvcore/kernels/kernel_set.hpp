@@ -26,7 +26,7 @@ inline constexpr kernel_set kernel_set_of<T>{&reduce_elements<T>, &dot_elements<
 template <class T>
 constexpr const kernel_set* kernels_for() {
   if constexpr (reducible<std::remove_cv_t<T>>) {
-    return &kernel_set_of<std::remove_cv_t<T>>;
+    return &kernel_set_of<stored_t<std::remove_cv_t<T>>>;
   } else {
     return nullptr;
   }

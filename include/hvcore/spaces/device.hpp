@@ -65,6 +65,8 @@ class device {
   /// Sets `mark`, which it makes if need be, to where `producer` stands. Throws usage_error.
   virtual void mark(owned<stream_mark>& mark, cuda_stream producer) = 0;
 
+  virtual ticket last_batch() = 0;
+
   /// Stays false for a batch that close() gave up on.
   virtual bool has_finished(ticket batch) = 0;
 
@@ -95,11 +97,8 @@ class device {
   /// rank is lost, or they are overdue. Cheap to call often.
   virtual bool watch() = 0;
 
-  /// Watches until all batches have finished, or `limit` has passed if that is not zero.
-  virtual void drain(seconds limit) = 0;
-
   /// Gives up on what is unfinished. Only the calls for any thread may follow.
-  virtual void close() noexcept = 0;
+  virtual void close(const failure& cause, bool is_orderly) noexcept = 0;
 };
 
 /// What a device is built on. All of it outlives the device's close().

@@ -14,6 +14,7 @@ namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local int current = 0;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local std::string last_range;
 thread_local int open_ranges = 0;
 
@@ -37,6 +38,10 @@ cudaError_t failed(cudaError_t code) {
 
 int current_device() {
   return current;
+}
+
+bool is_relaxed() {
+  return capture_mode == cudaStreamCaptureModeRelaxed;
 }
 
 void pause_briefly() {
@@ -87,6 +92,11 @@ cudaError_t cudaSetDevice(int device) {
     return stand_in::failed(cudaErrorInvalidValue);
   }
   current = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(capture_mode, *mode);
   return cudaSuccess;
 }
 

@@ -60,6 +60,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (!stand_in::is_relaxed()) {
+    stand_in::broken_rule("a query would spoil a graph that the application is capturing");
+  }
   const bool reached = !event->recorded_on || event->recorded_on->has_reached(event->place);
   return reached ? cudaSuccess : failed(cudaErrorNotReady);
 }

@@ -23,6 +23,7 @@ namespace stand_in {
 cudaError_t failed(cudaError_t code);
 
 int current_device();
+bool is_relaxed();
 void pause_briefly();
 
 /// Lets the calling thread, and those it starts, touch GPU memory.

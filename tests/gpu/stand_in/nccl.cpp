@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "network.hpp"
@@ -244,13 +245,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  const sole_caller alone(comm);
   return leave_in_progress(*comm,
                            [comm] { return comm->running != 0 ? ncclInProgress : ncclSuccess; });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const sole_caller alone(comm);
   if (comm->running != 0) {
     broken_rule("a communicator with unfinished work is aborted, not destroyed");
   }
@@ -258,7 +257,13 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm->running != 0) {
+    comm->wires().has_aborted = true;
+  }
   comm->aborted = true;
+  for (++comm->wires().leaving; comm->wires().leaving < comm->size;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   comm->in_progress = nullptr;
   std::exchange(comm->self, nullptr).reset();
   return ncclSuccess;
@@ -281,7 +286,8 @@ ncclResult_t ncclGroupEnd() {
       while (is_cut && !kept->aborted) {
         stand_in::pause_briefly();
       }
-      if (kept->wires().carry(kept->rank, calls.messages, [&] { return kept->aborted.load(); })) {
+      if (kept->wires().carry(kept->rank, calls.messages,
+                              [&] { return kept->aborted || kept->wires().has_aborted; })) {
         std::ranges::for_each(calls.afterwards, [](const auto& step) { step(); });
       }
       --kept->running;

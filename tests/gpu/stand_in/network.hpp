@@ -29,6 +29,8 @@ class network {
 
   /// By rank: 0 until it has joined, and then 1 + its GPU.
   std::array<std::atomic<int>, max_ranks> members;
+  std::atomic<int> leaving;
+  std::atomic<bool> has_aborted;  ///< Unfinished work then ends on every rank, with no result.
 
   /// Moves all of a group's messages. Returns false if it gave up because `must_stop()`.
   template <class MustStop>

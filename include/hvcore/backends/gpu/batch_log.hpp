@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <mutex>
 #include <string_view>
 #include <utility>
@@ -25,6 +26,9 @@ class batch_log {
     clock::time_point queued_at;
   };
 
+  /// A batch whose event has happened counts as finished only while `is_trusted()`.
+  explicit batch_log(std::function<bool()> is_trusted) : is_trusted_(std::move(is_trusted)) {}
+
   ticket add(std::string_view kind, std::string_view name, cudaStream_t stream) {
     const std::lock_guard lock(mutex_);
     if (queued_ - finished_ == ring_.size() && (ring_.empty() || !retire_oldest())) {
@@ -42,7 +46,8 @@ class batch_log {
   /// False if the GPU has failed; that is for oldest_unfinished() to report.
   bool has_finished(ticket batch) {
     const std::lock_guard lock(mutex_);
-    if (batch > finished_ && !abandoned_ && is_complete(cudaEventQuery(at(batch).end.get()))) {
+    if (batch > finished_ && !abandoned_ && is_complete(cudaEventQuery(at(batch).end.get())) &&
+        is_trusted_()) {
       finished_ = batch;
     }
     return batch <= finished_;
@@ -52,6 +57,11 @@ class batch_log {
   [[nodiscard]] bool may_be_busy() {
     const std::lock_guard lock(mutex_);
     return finished_ != queued_;
+  }
+
+  [[nodiscard]] ticket last() {
+    const std::lock_guard lock(mutex_);
+    return queued_;
   }
 
   void order_after(ticket batch, cudaStream_t consumer) {
@@ -83,7 +93,7 @@ class batch_log {
   entry& at(ticket batch) { return ring_[batch % ring_.size()]; }
 
   bool retire_oldest() {
-    const bool finished = has_happened(at(finished_ + 1).end);
+    const bool finished = has_happened(at(finished_ + 1).end) && is_trusted_();
     finished_ += finished ? 1 : 0;
     return finished;
   }
@@ -99,6 +109,7 @@ class batch_log {
     ring_ = std::move(grown);
   }
 
+  std::function<bool()> is_trusted_;
   std::mutex mutex_;
   std::vector<entry> ring_;
   ticket queued_ = 0;

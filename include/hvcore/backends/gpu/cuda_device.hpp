@@ -4,7 +4,6 @@
 
 #include <array>
 #include <cstddef>
-#include <cstdio>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -89,6 +88,8 @@ class cuda_device final : public device {
                        "use the call's stream (is it of the communicator's GPU?)");
   }
 
+  ticket last_batch() override { return batches_.last(); }
+
   bool has_finished(ticket batch) override {
     const device_scope scope(ordinal_);
     return batches_.has_finished(batch);
@@ -147,7 +148,11 @@ class cuda_device final : public device {
   ticket run(std::string_view kind, std::string_view name, function_ref<void()> work) override {
     const device_scope scope(ordinal_);
     const profiler_range range(kind, name);
-    work();
+    try {
+      work();
+    } catch (const resource_error& shortage) {
+      raise<backend_error>({shortage.what()});  // In mid-collective, that ends the communicator.
+    }
     return batches_.add(kind, name, queue_->stream());
   }
 
@@ -165,18 +170,16 @@ class cuda_device final : public device {
     return batches_.may_be_busy();
   }
 
-  void drain(seconds limit) override {
-    const clock::time_point start = clock::now();
-    while (watch() && !exceeds(clock::now() - start, limit)) {
-      host_group::pause_after(clock::now() - start);
-    }
-    drained_ = !batches_.may_be_busy();
-  }
-
-  void close() noexcept override {
+  void close(const failure& cause, bool is_orderly) noexcept override {
     const device_scope scope(ordinal_);
+    const bool drained = batches_.has_finished(batches_.last());
     batches_.abandon();
-    link_->close(drained_);
+    if (!drained) {
+      group_.watch().log(log_level::error, concat({"collectives that were queued on the GPU did "
+                                                   "not finish, and their tensors hold rubbish: ",
+                                                   cause.what}));
+    }
+    link_->close(drained && is_orderly);
     const auto has_stopped = [&] {
       const cudaError_t answer = cudaStreamQuery(queue_->handle().get());
       return is_complete(answer) || answer != cudaErrorNotReady;
@@ -215,9 +218,9 @@ class cuda_device final : public device {
   shared_stream idle_stream_;
   std::unique_ptr<work_queue> queue_;
   std::unique_ptr<device_link> link_;
-  batch_log batches_;
+  batch_log batches_{
+      [this] { return !link_->spreads_cancellation() || !group_.has_lost_a_peer(); }};
   sentry sentry_{group_, batches_};
-  bool drained_ = false;
 };
 
 }  // namespace HVCORE_CUDA_NAMESPACE

@@ -26,8 +26,17 @@ class host_group {
   [[nodiscard]] const watchdog& watch() const { return context_.backend.watch; }
   [[nodiscard]] data_link& link() const { return context_.host; }
 
-  /// Throws if a rank has died or failed.
+  /// Throws if a rank has died or failed. For any thread that may call the backend.
   void check_peers() const { check_peers_(); }
+
+  [[nodiscard]] bool has_lost_a_peer() const {
+    try {
+      check_peers();
+      return false;
+    } catch (const error&) {
+      return true;
+    }
+  }
 
   /// config::chunk_size, if that is set and smaller.
   [[nodiscard]] std::size_t chunk_size(std::size_t most) const {
@@ -114,8 +123,11 @@ class device_link : public data_link {
   /// Throws if queued work has failed.
   virtual void check_health() {}
 
+  /// Whether work that a failed rank cancels may end here too, as if it had finished.
+  [[nodiscard]] virtual bool spreads_cancellation() const { return false; }
+
   /// The last call. Unless the stream has `drained`, it cancels what it can.
-  virtual void close(bool drained) noexcept = 0;
+  virtual void close(bool /*drained*/) noexcept {}
 
  protected:
   [[nodiscard]] const link_context& context() const { return context_; }

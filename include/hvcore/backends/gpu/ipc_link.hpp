@@ -116,12 +116,7 @@ class ipc_link final : public device_link {
     fence();
   }
 
-  void close(bool drained) noexcept override {
-    if (!drained && !is_complete(cudaStreamQuery(context().queue.handle().get()))) {
-      ipc_region::stop_freeing();
-    }
-    region_.reset();
-  }
+  void close(bool /*drained*/) noexcept override { region_.reset(); }
 
  private:
   struct element_range {

@@ -1,15 +1,15 @@
 // GPU memory and events that the ranks of one host open from each other.
 //
 // An owner may free them only after every rank has closed them, but ranks drop a buffer or a
-// communicator whenever they like. So a region that is dropped lingers until all have said so.
+// communicator whenever they like. So a region that is dropped lingers, on a thread of its own,
+// until all have said so.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
-#include <list>
 #include <memory>
-#include <mutex>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -22,18 +22,13 @@ class ipc_region {
   /// Collective. `flags` is a zeroed block of host memory that the ranks share.
   static std::shared_ptr<ipc_region> open(const link_context& context, shared_block flags,
                                           std::size_t size, std::size_t events) {
-    lingering().sweep();
-    const std::shared_ptr<ipc_region> made(new ipc_region(context, std::move(flags)),
-                                           [](ipc_region* dropped) { lingering().adopt(dropped); });
+    const std::shared_ptr<ipc_region> made(new ipc_region(context, std::move(flags)), drop);
     made->share_memory(context, size);
     for (std::size_t index = 0; index < events; ++index) {
       made->share_event(context.group);
     }
     return made;
   }
-
-  /// After work that cannot end: freeing any GPU memory would then wait for ever.
-  static void stop_freeing() { lingering().stop(); }
 
   [[nodiscard]] std::byte* part(std::size_t rank) const { return parts_[rank]; }
 
@@ -42,40 +37,13 @@ class ipc_region {
   }
 
  private:
-  class waiting_list {
-   public:
-    void adopt(ipc_region* region) noexcept {
-      const device_scope scope(region->device_);
-      cudaEventRecord(region->last_use_.get(), region->stream_.get());
-      {
-        const std::lock_guard lock(mutex_);
-        regions_.emplace_back(region);
-      }
-      sweep();
-    }
-
-    void sweep() {
-      const std::lock_guard lock(mutex_);
-      if (!stopped_) {
-        regions_.remove_if([](const auto& region) { return region->try_to_close(); });
-      }
-    }
-
-    void stop() {
-      const std::lock_guard lock(mutex_);
-      stopped_ = true;
-    }
-
-   private:
-    std::mutex mutex_;
-    std::list<std::unique_ptr<ipc_region>> regions_;
-    bool stopped_ = false;
-  };
-
-  /// Never destroyed, since CUDA may not be called after main().
-  static waiting_list& lingering() {
-    static waiting_list& list = *new waiting_list;
-    return list;
+  static void drop(ipc_region* region) noexcept {
+    const device_scope scope(region->device_);
+    cudaEventRecord(region->last_use_.get(), region->stream_.get());
+    release_aside(region->device_, [region] {
+      region->close_with_the_others();
+      delete region;
+    });
   }
 
   ipc_region(const link_context& context, shared_block flags)
@@ -134,21 +102,22 @@ class ipc_region {
         *reinterpret_cast<int*>(flags_.memory.get() + flags_.peer_offsets[rank]));
   }
 
-  /// Closes the others' parts once this rank's work is done with them. Returns whether all have.
-  bool try_to_close() {
-    const device_scope scope(device_);
-    if (has_closed(self_) == 0 && is_complete(cudaEventQuery(last_use_.get()))) {
-      close_others();
-      has_closed(self_) = 1;
+  void close_with_the_others() {
+    const clock::time_point start = clock::now();
+    const auto pause = [&] {
+      std::this_thread::sleep_for(
+          std::clamp(seconds(clock::now() - start) / 8, seconds(1e-4), seconds(1)));
+    };
+    while (cudaEventQuery(last_use_.get()) == cudaErrorNotReady) {
+      pause();
     }
+    close_others();
+    has_closed(self_) = 1;
     for (std::size_t rank = 0; rank < parts_.size(); ++rank) {
-      if (has_closed(rank) == 0) {
-        return false;
+      while (has_closed(rank) == 0) {
+        pause();
       }
     }
-    events_.clear();
-    memory_.reset();
-    return true;
   }
 
   void close_others() {

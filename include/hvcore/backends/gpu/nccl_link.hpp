@@ -2,12 +2,14 @@
 
 #include <nccl.h>
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <thread>
 
 #include <hvcore/backends/gpu/device_link.hpp>
 
@@ -135,22 +137,32 @@ class nccl_link final : public device_link {
     });
   }
 
-  void check_health() override { check_nccl(state(), "finish a collective"); }
+  void check_health() override { settle(state_of(comm_.get()), "finish a collective"); }
+
+  /// An aborted kernel stops waiting and sends on whatever it has.
+  [[nodiscard]] bool spreads_cancellation() const override { return true; }
 
   void close(bool drained) noexcept override {
-    // Finalizing sends what is still in NCCL's buffers, but may also wait for the other ranks.
-    const auto has_ended = [&] { return state() != ncclInProgress; };
-    if (drained && !is_error(locked([&] { return ncclCommFinalize(comm_.get()); })) &&
-        spin_until({.budget = std::chrono::seconds(1), .yields = true}, has_ended) &&
-        state() == ncclSuccess) {
-      locked([&] { return ncclCommDestroy(comm_.release()); });
-    }
+    comm_.get_deleter().has_drained = drained;
     comm_.reset();
   }
 
  private:
-  struct aborter {
-    void operator()(ncclComm_t comm) const { ncclCommAbort(comm); }
+  struct closer {
+    void operator()(ncclComm_t comm) const {
+      const auto end = [comm, is_orderly = has_drained] {
+        // Finalizing sends what is still in NCCL's buffers.
+        ncclResult_t result = is_orderly ? ncclCommFinalize(comm) : ncclInvalidUsage;
+        for (; result == ncclInProgress; result = state_of(comm)) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        }
+        (result == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(comm);
+      };
+      release_aside(device, end, std::chrono::seconds(1));
+    }
+
+    int device;
+    bool has_drained;
   };
 
   /// Two threads may not call NCCL at once for one GPU, even on different communicators.
@@ -176,16 +188,22 @@ class nccl_link final : public device_link {
     }
   }
 
-  [[nodiscard]] ncclResult_t state() const {
+  static ncclResult_t state_of(ncclComm_t comm) {
     ncclResult_t found = ncclSuccess;
-    const ncclResult_t query = ncclCommGetAsyncError(comm_.get(), &found);
+    const ncclResult_t query = ncclCommGetAsyncError(comm, &found);
     return query != ncclSuccess ? query : found;
   }
 
   /// Until a call is no longer in progress, its work may not be in the stream.
   void settle(ncclResult_t result, std::string_view attempt) {
     if (result == ncclInProgress) {
-      group().await([&] { return (result = state()) != ncclInProgress; });
+      group().await([&] { return (result = state_of(comm_.get())) != ncclInProgress; });
+    }
+    if (is_error(result) && result != ncclInvalidUsage) {
+      // A lost rank breaks NCCL's connections too, and is the better explanation.
+      spin_until({.budget = std::chrono::milliseconds(250), .yields = true},
+                 [&] { return group().has_lost_a_peer(); });
+      group().check_peers();
     }
     check_nccl(result, attempt);
   }
@@ -207,7 +225,8 @@ class nccl_link final : public device_link {
     settle(result, attempt);
   }
 
-  std::unique_ptr<std::remove_pointer_t<ncclComm_t>, aborter> comm_;
+  std::unique_ptr<std::remove_pointer_t<ncclComm_t>, closer> comm_{nullptr,
+                                                                   {context().device, false}};
 };
 
 }  // namespace HVCORE_CUDA_NAMESPACE

@@ -116,13 +116,6 @@ class staged_link final : public device_link {
     });
   }
 
-  void close(bool drained) noexcept override {
-    if (!drained && !is_complete(cudaStreamQuery(context().queue.handle().get()))) {
-      // Freeing would wait for the stream, which may never end.
-      static_cast<void>(memory_.release());  // NOLINT(bugprone-unused-return-value)
-    }
-  }
-
  private:
   struct stage {
     std::byte* outgoing = nullptr;

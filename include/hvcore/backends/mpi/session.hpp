@@ -91,9 +91,17 @@ class session {
     return action(*parts_);
   }
 
+  /// For any thread. It does nothing while another is in MPI, which will see the notices itself.
+  void check_notices() {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock && parts_ && may_call_here()) {
+      parts_->mail.check_notices();
+    }
+  }
+
   [[gnu::cold]] void close(const failure* notice) {
     // On a thread that may not call MPI, leave everything to MPI_Finalize.
-    if (is_finalized() || (threads_ == threading::creator && !is_main_thread())) {
+    if (is_finalized() || !may_call_here()) {
       return;
     }
     if (release(notice)) {
@@ -104,6 +112,10 @@ class session {
   }
 
  private:
+  [[nodiscard]] bool may_call_here() const {
+    return threads_ != threading::creator || is_main_thread();
+  }
+
   static int on_delete(MPI_Comm /*self*/, int /*keyval*/, void* attribute, void* /*extra*/) {
     const std::shared_ptr<session> ending = std::move(static_cast<session*>(attribute)->self_);
     ending->release(nullptr);

@@ -218,10 +218,10 @@ class team {
   /// Costs a system call for each rank, so it looks only now and then.
   [[gnu::cold]] int find_dead() {
     const clock::time_point now = clock::now();
-    if (now < next_roll_call_) {
+    if (now < next_roll_call_.load(std::memory_order_relaxed)) {
       return -1;
     }
-    next_roll_call_ = now + std::chrono::milliseconds(50);
+    next_roll_call_.store(now + std::chrono::milliseconds(50), std::memory_order_relaxed);
     for (int rank = 0; rank < size_; ++rank) {
       if (rank != rank_ && !life_sign::is_held(region_.file, rank) && !process_has_left(rank)) {
         return rank;
@@ -258,7 +258,7 @@ class team {
   int size_;
   region region_;
   std::byte* first_part_ = nullptr;
-  clock::time_point next_roll_call_{};
+  std::atomic<clock::time_point> next_roll_call_{};
 };
 
 }  // namespace hvcore::detail::shm

@@ -2,11 +2,13 @@
 
 #include <hvcore/half.hpp>
 
-using __half = hvcore::float16;
+struct __half {
+  hvcore::float16 value;
+};
 
-inline float __half2float(__half value) {
-  return static_cast<float>(value);
+inline float __half2float(__half half) {
+  return static_cast<float>(half.value);
 }
 inline __half __float2half_rn(float value) {
-  return __half(value);
+  return {hvcore::float16(value)};
 }

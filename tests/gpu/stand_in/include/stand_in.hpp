@@ -10,7 +10,10 @@
 //   frees memory or an event only after all importers have closed it;
 // - NCCL gets GPU memory, the same call on every rank, and in-place buffers at the right offset;
 // - NCCL is called by one thread at a time, and not while a non-blocking call is in progress;
-// - two NCCL ranks on one host do not share a GPU.
+// - two NCCL ranks on one host do not share a GPU;
+// - events are queried in a way that spares graphs being captured.
+//
+// As NCCL may, its teardown waits for every rank, and one rank's abort ends the others' work too.
 #pragma once
 
 #include <atomic>
