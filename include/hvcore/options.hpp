@@ -42,7 +42,7 @@ class call_name {
     if (text.size() <= short_.size()) {
       text.copy(short_.data(), text.size());
     } else {
-      long_ = text;
+      assign_long(text);
     }
     size_ = text.size();
   }
@@ -54,6 +54,10 @@ class call_name {
   [[nodiscard]] bool empty() const { return size_ == 0; }
 
  private:
+  [[gnu::cold, gnu::noinline]] void assign_long(std::string_view text) {
+    long_ = std::string(text);
+  }
+
   std::size_t size_ = 0;
   std::array<char, 120> short_;
   std::string long_;

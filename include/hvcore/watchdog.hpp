@@ -45,6 +45,21 @@ class watchdog {
     }
   }
 
+  /// The same, without the brief polling.
+  [[gnu::cold, gnu::noinline]] void wait_slowly(
+      detail::function_ref<bool()> done, detail::function_ref<void(seconds)> rest,
+      detail::function_ref<std::vector<int>()> absent) const {
+    const detail::clock::time_point start = detail::clock::now();
+    bool warned = false;
+    for (seconds waited{}; !done(); waited = detail::clock::now() - start) {
+      if (needs_report(waited, warned)) {
+        report(waited, absent());
+        warned = true;
+      }
+      rest(waited);
+    }
+  }
+
   void log(log_level level, std::string_view line) const { log_(level, line); }
 
  private:
@@ -59,20 +74,6 @@ class watchdog {
       if (limit > seconds::zero()) {
         longest_sleep_ = std::clamp(limit / 4, seconds(0.002), longest_sleep_);
       }
-    }
-  }
-
-  [[gnu::cold, gnu::noinline]] void wait_slowly(
-      detail::function_ref<bool()> done, detail::function_ref<void(seconds)> rest,
-      detail::function_ref<std::vector<int>()> absent) const {
-    const detail::clock::time_point start = detail::clock::now();
-    bool warned = false;
-    for (seconds waited{}; !done(); waited = detail::clock::now() - start) {
-      if (needs_report(waited, warned)) {
-        report(waited, absent());
-        warned = true;
-      }
-      rest(waited);
     }
   }
 

@@ -78,7 +78,8 @@ inline void check_writable(const raw_view& output) {
 }
 
 /// An output has the result's type and shape. Either may instead be flat, with as many elements.
-inline void check_output(const raw_view& output, element_info element, const shape& extents) {
+[[gnu::noinline]] inline void check_output(const raw_view& output, element_info element,
+                                           const shape& extents) {
   const shape& given = output.where->extents();
   const bool one_is_flat = given.size() == 1 || extents.size() == 1;
   if (output.element != element || output.where->count() != element_count(extents, element.size) ||

@@ -40,7 +40,7 @@ namespace hvcore::detail {
       result = result.messages.empty() ? link.poll_exchange() : result;
       return !result.messages.empty();
     };
-    watch.wait_until(
+    watch.wait_slowly(
         is_done, [&](seconds) { link.idle(watch.longest_sleep()); },
         [&] { return link.absent_ranks(); });
     return ranks.absorb(result.messages);

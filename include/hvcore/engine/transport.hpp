@@ -61,7 +61,7 @@ class transport_for final : public transport {
     if constexpr (broadcasting_backend<Backend>) {
       backend_.broadcast(data, root);
     } else {
-      data_link::broadcast(data, root);
+      broadcast_by_alltoall(data, root);
     }
   }
 
@@ -70,7 +70,7 @@ class transport_for final : public transport {
     if constexpr (gathering_backend<Backend>) {
       backend_.allgather(input, output, offsets);
     } else {
-      data_link::allgather(input, output, offsets);
+      allgather_by_alltoall(input, output, offsets);
     }
   }
 

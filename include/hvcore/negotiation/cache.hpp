@@ -26,8 +26,8 @@ class descriptor_cache {
 
   /// `absent` if there is no such entry.
   [[nodiscard]] slot find(std::uint64_t key) {
-    const slot* where = slots_.find(key);
-    return where != nullptr ? *where : absent;
+    const std::size_t* where = slots_.find(key);
+    return where != nullptr ? static_cast<slot>(*where) : absent;
   }
 
   void mark_used(slot where) { entries_[where].used = true; }
@@ -39,7 +39,7 @@ class descriptor_cache {
 
   /// Returns the slot of the new entry, which may have held another. The key must be new and the
   /// capacity not zero.
-  slot insert(std::uint64_t key, std::uint64_t digest) {
+  [[gnu::cold]] slot insert(std::uint64_t key, std::uint64_t digest) {
     if (vacant_.empty() && entries_.size() < capacity_) {
       vacant_.push_back(static_cast<slot>(entries_.size()));
       entries_.push_back({});
@@ -75,7 +75,7 @@ class descriptor_cache {
   std::size_t hand_ = 0;
   lean_vector<entry> entries_;
   lean_vector<slot> vacant_;
-  hash_table<slot> slots_;
+  hash_table<std::size_t> slots_;
 };
 
 }  // namespace hvcore::detail

@@ -9,8 +9,8 @@
 
 namespace hvcore::detail {
 
-/// The data collectives on the memory of one space. <hvcore/backend.hpp> has the contracts. Only
-/// alltoall is required: the other movements are built from it here, and reductions in the engine.
+/// The data collectives on the memory of one space. <hvcore/backend.hpp> has the contracts. Any
+/// movement can be built from alltoall here; the engine builds the reductions that a link lacks.
 class data_link {
  public:
   explicit data_link(const topology& place = {}) : place_(place) {}
@@ -21,24 +21,9 @@ class data_link {
   virtual void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
                         std::size_t largest) = 0;
 
-  virtual void broadcast(mutable_bytes data, int root) {
-    sends_.assign(ranks(), place_.rank == root ? data : mutable_bytes());
-    receives_.assign(ranks(), {});
-    receives_[static_cast<std::size_t>(root)] = data;
-    alltoall(sends_, receives_, data.size());
-  }
-
+  virtual void broadcast(mutable_bytes data, int root) = 0;
   virtual void allgather(const_bytes input, std::byte* output,
-                         std::span<const std::size_t> offsets) {
-    sends_.assign(ranks(), input);
-    receives_.clear();
-    std::size_t largest = 0;
-    for (std::size_t rank = 0; rank < ranks(); ++rank) {
-      receives_.push_back({output + offsets[rank], offsets[rank + 1] - offsets[rank]});
-      largest = std::max(largest, receives_.back().size());
-    }
-    alltoall(sends_, receives_, largest);
-  }
+                         std::span<const std::size_t> offsets) = 0;
 
   /// The reductions are called only where the query before them says yes.
   [[nodiscard]] virtual bool reduces_segments() const { return false; }
@@ -52,6 +37,25 @@ class data_link {
                             int /*root*/) {}
 
  protected:
+  void broadcast_by_alltoall(mutable_bytes data, int root) {
+    sends_.assign(ranks(), place_.rank == root ? data : mutable_bytes());
+    receives_.assign(ranks(), {});
+    receives_[static_cast<std::size_t>(root)] = data;
+    alltoall(sends_, receives_, data.size());
+  }
+
+  void allgather_by_alltoall(const_bytes input, std::byte* output,
+                             std::span<const std::size_t> offsets) {
+    sends_.assign(ranks(), input);
+    receives_.clear();
+    std::size_t largest = 0;
+    for (std::size_t rank = 0; rank < ranks(); ++rank) {
+      receives_.push_back({output + offsets[rank], offsets[rank + 1] - offsets[rank]});
+      largest = std::max(largest, receives_.back().size());
+    }
+    alltoall(sends_, receives_, largest);
+  }
+
   [[nodiscard]] const topology& place() const { return place_; }
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(place_.size); }
   [[nodiscard]] std::size_t self() const { return static_cast<std::size_t>(place_.rank); }

@@ -12,15 +12,18 @@ class function_ref<Result(Arguments...)> {
  public:
   template <class Callable>
   function_ref(const Callable& callable)  // NOLINT(*-explicit-*)
-      : callable_(&callable), call_([](const void* target, Arguments... arguments) -> Result {
-          return (*static_cast<const Callable*>(target))(static_cast<Arguments>(arguments)...);
-        }) {}
+      : callable_(&callable), call_(&invoke<Callable>) {}
 
   Result operator()(Arguments... arguments) const {
     return call_(callable_, static_cast<Arguments>(arguments)...);
   }
 
  private:
+  template <class Callable>
+  static Result invoke(const void* target, Arguments... arguments) {
+    return (*static_cast<const Callable*>(target))(static_cast<Arguments>(arguments)...);
+  }
+
   const void* callable_;
   Result (*call_)(const void*, Arguments...);
 };

@@ -16,13 +16,13 @@ class hash_table {
  public:
   [[nodiscard]] std::size_t size() const { return size_; }
 
-  [[nodiscard]] Value* find(std::uint64_t key) {
+  [[nodiscard, gnu::noinline]] Value* find(std::uint64_t key) {
     entry& found = entries_[position_of(key)];
     return found.key == key ? &found.value : nullptr;
   }
 
   /// The value at `key`, value-initialised if it is new.
-  Value& operator[](std::uint64_t key) {
+  [[gnu::noinline]] Value& operator[](std::uint64_t key) {
     reserve(size_ + 1);
     entry& found = entries_[position_of(key)];
     if (found.key != key) {
@@ -32,7 +32,7 @@ class hash_table {
     return found.value;
   }
 
-  void erase(std::uint64_t key) {
+  [[gnu::noinline]] void erase(std::uint64_t key) {
     std::size_t gap = position_of(key);
     if (entries_[gap].key != key) {
       return;
@@ -80,7 +80,7 @@ class hash_table {
     return at;
   }
 
-  [[gnu::cold]] void rehash(std::size_t capacity) {
+  [[gnu::cold, gnu::noinline]] void rehash(std::size_t capacity) {
     const lean_vector<entry> old = std::exchange(entries_, lean_vector<entry>(capacity));
     mask_ = capacity - 1;
     for (const entry& each : old) {

@@ -4,41 +4,64 @@
 #include <cstring>
 #include <new>
 #include <type_traits>
+#include <utility>
 
 namespace hvcore::detail {
 
-/// Moves `used` bytes into new memory of `size` bytes. One copy serves every element type.
-[[gnu::cold, gnu::noinline]] inline void* regrow(void* old, std::size_t used, std::size_t size) {
-  void* const grown = ::operator new(size);
-  if (used != 0) {
-    std::memcpy(grown, old, used);
+/// What every lean_vector shares, whatever its elements.
+class vector_storage {
+ public:
+  vector_storage& operator=(vector_storage&&) = delete;
+
+  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+
+ protected:
+  vector_storage() = default;
+  vector_storage(vector_storage&& other) noexcept { swap(other); }
+  [[gnu::noinline]] ~vector_storage() { ::operator delete(data_); }
+
+  [[gnu::noinline]] void swap(vector_storage& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    std::swap(capacity_, other.capacity_);
   }
-  ::operator delete(old);
-  return grown;
-}
+
+  /// Moves the elements' bytes to where there is room for `count`.
+  [[gnu::cold, gnu::noinline]] void grow(std::size_t count, std::size_t element_size) {
+    const std::size_t capacity = count > 2 * capacity_ ? count : 2 * capacity_;
+    void* const grown = ::operator new(capacity * element_size);
+    if (size_ != 0) {
+      std::memcpy(grown, data_, size_ * element_size);
+    }
+    ::operator delete(data_);
+    data_ = grown;
+    capacity_ = capacity;
+  }
+
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+  std::size_t capacity_ = 0;
+};
 
 /// The part of std::vector that hvcore needs inside. It exists for its users' build times: the
 /// library holds some forty element types, and std::vector instantiates about seventy functions
 /// for each of them in every file that includes it. Move-only.
 template <class T>
-class lean_vector {
+class lean_vector : public vector_storage {
   static_assert(alignof(T) <= alignof(std::max_align_t));
+
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): elements may be pointers.
+  static constexpr std::size_t element_size = sizeof(T);
 
  public:
   lean_vector() = default;
   explicit lean_vector(std::size_t size) { resize(size); }
-
-  lean_vector(lean_vector&& other) noexcept
-      : data_(other.data_), size_(other.size_), capacity_(other.capacity_) {
-    other.data_ = nullptr;
-    other.size_ = other.capacity_ = 0;
-  }
+  lean_vector(lean_vector&&) noexcept = default;
 
   lean_vector& operator=(lean_vector&& other) noexcept {
-    if (this != &other) {
-      this->~lean_vector();
-      new (this) lean_vector(static_cast<lean_vector&&>(other));
-    }
+    clear();
+    swap(other);
     return *this;
   }
 
@@ -46,50 +69,45 @@ class lean_vector {
     if constexpr (!std::is_trivially_destructible_v<T>) {
       clear();
     }
-    ::operator delete(data_);
   }
-
-  [[nodiscard]] std::size_t size() const { return size_; }
-  [[nodiscard]] bool empty() const { return size_ == 0; }
 
   // As with a span, a const vector has mutable elements: one overload each is half the work.
-  [[nodiscard]] T* data() const { return data_; }
-  [[nodiscard]] T* begin() const { return data_; }
-  [[nodiscard]] T* end() const { return data_ + size_; }
-  [[nodiscard]] T& front() const { return data_[0]; }
-  [[nodiscard]] T& back() const { return data_[size_ - 1]; }
-  T& operator[](std::size_t index) const { return data_[index]; }
+  [[nodiscard]] T* data() const { return static_cast<T*>(data_); }
+  [[nodiscard]] T* begin() const { return static_cast<T*>(data_); }
+  [[nodiscard]] T* end() const { return static_cast<T*>(data_) + size_; }
+  [[nodiscard]] T& front() const { return *static_cast<T*>(data_); }
+  [[nodiscard]] T& back() const { return static_cast<T*>(data_)[size_ - 1]; }
+  T& operator[](std::size_t index) const { return static_cast<T*>(data_)[index]; }
 
   T& push_back(T value) {
-    reserve(size_ + 1);
-    return *new (data_ + size_++) T(static_cast<T&&>(value));
+    if (size_ == capacity_) {
+      make_room(size_ + 1);
+    }
+    return *::new (static_cast<T*>(data_) + size_++) T(static_cast<T&&>(value));
   }
 
-  void pop_back() { data_[--size_].~T(); }
+  void pop_back() { static_cast<T*>(data_)[--size_].~T(); }
 
   void clear() {
     if constexpr (std::is_trivially_destructible_v<T>) {
       size_ = 0;
-    }
-    while (size_ != 0) {
-      data_[--size_].~T();
+    } else {
+      while (size_ != 0) {
+        pop_back();
+      }
     }
   }
 
   /// New elements are value-initialised.
   void resize(std::size_t size) {
-    reserve(size);
-    for (; size_ < size; ++size_) {
-      new (data_ + size_) T();
-    }
-    while (size_ > size) {
-      data_[--size_].~T();
+    if (size != size_) {
+      change_size(size);
     }
   }
 
-  void assign(std::size_t size, T value) {
-    for (clear(), reserve(size); size_ < size; ++size_) {
-      new (data_ + size_) T(value);
+  [[gnu::noinline]] void assign(std::size_t size, T value) {
+    for (clear(); size_ < size;) {
+      push_back(value);
     }
   }
 
@@ -98,39 +116,42 @@ class lean_vector {
     static_assert(std::is_trivially_copyable_v<T>);
     if (count != 0) {
       reserve(size_ + count);
-      std::memcpy(data_ + size_, values, count * sizeof(T));
+      std::memcpy(end(), values, count * element_size);
       size_ += count;
     }
   }
 
   void reserve(std::size_t size) {
-    if (size <= capacity_) [[likely]] {
-      return;
+    if (size > capacity_) {
+      make_room(size);
     }
-    const std::size_t capacity = size > 2 * capacity_ ? size : 2 * capacity_;
-    // NOLINTBEGIN(bugprone-sizeof-expression): elements may be pointers.
-    if constexpr (std::is_trivially_copyable_v<T>) {
-      data_ = static_cast<T*>(regrow(data_, size_ * sizeof(T), capacity * sizeof(T)));
-    } else {
-      relocate(static_cast<T*>(::operator new(capacity * sizeof(T))));
-    }
-    // NOLINTEND(bugprone-sizeof-expression)
-    capacity_ = capacity;
   }
 
  private:
-  [[gnu::cold]] void relocate(T* grown) noexcept {
-    for (std::size_t index = 0; index < size_; ++index) {
-      new (grown + index) T(static_cast<T&&>(data_[index]));
-      data_[index].~T();
+  [[gnu::cold]] void make_room(std::size_t size) {
+    if constexpr (std::is_trivially_copyable_v<T>) {
+      grow(size, element_size);
+    } else {
+      lean_vector grown;
+      grown.grow(size > 2 * capacity_ ? size : 2 * capacity_, element_size);
+      for (T* const to = grown.data(); grown.size_ < size_; ++grown.size_) {
+        ::new (to + grown.size_) T(static_cast<T&&>(data()[grown.size_]));
+      }
+      swap(grown);
     }
-    ::operator delete(data_);
-    data_ = grown;
   }
 
-  T* data_ = nullptr;
-  std::size_t size_ = 0;
-  std::size_t capacity_ = 0;
+  [[gnu::noinline]] void change_size(std::size_t size) {
+    if (size > capacity_) {
+      make_room(size);
+    }
+    for (T* const first = static_cast<T*>(data_); size_ < size; ++size_) {
+      ::new (first + size_) T();
+    }
+    while (size_ > size) {
+      static_cast<T*>(data_)[--size_].~T();
+    }
+  }
 };
 
 }  // namespace hvcore::detail

@@ -113,7 +113,7 @@ class nccl_link final : public device_link {
                  std::span<const std::size_t> offsets) override {
     for (std::size_t rank = 0; rank <= ranks(); ++rank) {
       if (offsets[rank] != rank * offsets[1]) {
-        return data_link::allgather(input, output, offsets);  // NCCL's takes equal counts only.
+        return allgather_by_alltoall(input, output, offsets);  // NCCL's takes equal counts only.
       }
     }
     enqueue("queue an allgather", [&](cudaStream_t on) {

@@ -106,8 +106,8 @@ class rendezvous {
 
   /// One function for all the waits here keeps start-up code small.
   [[gnu::cold]] void wait_until(bool (rendezvous::*done)()) {
-    watch_.wait_until([&] { return (this->*done)(); }, [&](seconds waited) { rest(waited); },
-                      [&] { return absent(); });
+    watch_.wait_slowly([&] { return (this->*done)(); }, [&](seconds waited) { rest(waited); },
+                       [&] { return absent(); });
   }
 
   [[gnu::cold]] void rest(seconds waited) {
