@@ -11,7 +11,8 @@ foreach(scenario
   add_timed_test(mpi.${scenario} COMMAND ${launch_mpi} 3 ${program} ${scenario} ${properties})
 endforeach()
 
-add_timed_test(mpi.foreign_launcher COMMAND ${launch_mpi} 1 ${program} foreign_launcher ${properties})
+add_timed_test(mpi.foreign_launcher
+  COMMAND ${launch_mpi} 1 ${program} foreign_launcher ${properties})
 add_timed_test(mpi.huge COMMAND ${launch_mpi} 2 ${program} huge
   PROPERTIES LABELS mpi ${huge_test_properties})
 

@@ -5,5 +5,5 @@ set_target_properties(stand_in PROPERTIES UNITY_BUILD ON)
 
 # What nvcc would define, and the liberties that it takes.
 target_compile_definitions(stand_in INTERFACE __CUDACC__ __CUDA_ARCH_LIST__=0 WITH_STAND_IN)
-target_compile_options(stand_in INTERFACE -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
-  $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+target_compile_options(stand_in INTERFACE -fno-strict-aliasing -ffp-contract=off
+  -Wno-unknown-pragmas $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
