@@ -12,6 +12,13 @@ if(HVCORE_SANITIZERS OR mebibytes LESS 7000)
   list(APPEND huge_test_properties DISABLED TRUE)
 endif()
 
+# Tests with the label "long", and their programs, are left to .ci/run. This builds those programs.
+add_custom_target(long_tests)
+function(build_for_long_tests target)
+  set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL TRUE)
+  add_dependencies(long_tests ${target})
+endfunction()
+
 add_library(test_support INTERFACE)
 target_include_directories(test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support INTERFACE hvcore::hvcore)

@@ -2,6 +2,7 @@ add_executable(conformance_shm on_shm.cpp)
 add_executable(conformance_minimal on_minimal.cpp)
 target_link_libraries(conformance_shm PRIVATE test_support)
 target_link_libraries(conformance_minimal PRIVATE test_support)
+target_compile_options(conformance_minimal PRIVATE -O1)
 
 if(TARGET hvcore::mpi)
   add_executable(conformance_mpi on_mpi.cpp)

@@ -7,6 +7,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
 add_executable(run_snippets run_snippets.cpp)
 target_include_directories(run_snippets SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(run_snippets PRIVATE hvcore::hvcore)
+target_compile_options(run_snippets PRIVATE -O0)
 add_timed_test(docs.snippets COMMAND run_snippets)
 
 function(add_whole_file name code)

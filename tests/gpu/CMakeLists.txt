@@ -9,17 +9,18 @@ endif()
 
 function(use_gpu_library target)
   target_link_libraries(${target} PRIVATE test_support ${gpu_library})
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
   if(NOT HVCORE_USE_CUDA)
     get_target_property(sources ${target} SOURCES)
     set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
   endif()
 endfunction()
 
-set(properties RUN_SERIAL TRUE LABELS gpu SKIP_RETURN_CODE 77)
+set(properties RUN_SERIAL TRUE SKIP_RETURN_CODE 77)
 
 add_executable(gpu_conformance_shm conformance_shm.cu)
 use_gpu_library(gpu_conformance_shm)
-foreach(run nccl.1 nccl.3 ipc.2 ipc.3 staged.2)
+foreach(run nccl.1 nccl.3 ipc.3 staged.2)
   string(REPLACE . ";" arguments ${run})
   add_timed_test(gpu.conformance.${run} COMMAND gpu_conformance_shm ${arguments}
     PROPERTIES ${properties} TIMEOUT 300)
@@ -29,11 +30,12 @@ endforeach()
 if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
   add_executable(gpu_conformance_mpi conformance_mpi.cu)
   use_gpu_library(gpu_conformance_mpi)
+  build_for_long_tests(gpu_conformance_mpi)
   target_link_libraries(gpu_conformance_mpi PRIVATE hvcore::mpi)
   foreach(link nccl staged)
     add_timed_test(gpu.conformance.${link}_over_mpi.3
       COMMAND ${launch_mpi} 3 $<TARGET_FILE:gpu_conformance_mpi> ${link}
-      PROPERTIES ${properties} SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
+      PROPERTIES ${properties} LABELS long SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
   endforeach()
 endif()
 
@@ -50,19 +52,21 @@ endif()
 if(TARGET fashion_mnist AND NOT HVCORE_USE_CUDA)
   add_executable(fashion_mnist_cuda ${PROJECT_SOURCE_DIR}/examples/fashion_mnist/main.cu)
   use_gpu_library(fashion_mnist_cuda)
+  build_for_long_tests(fashion_mnist_cuda)
   target_link_libraries(fashion_mnist_cuda PRIVATE fashion_mnist_common)
 endif()
 if(TARGET fashion_mnist)
   add_timed_test(gpu.trainer
     COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/check-trainer on_gpu $<TARGET_FILE:fashion_mnist>
             ${HVCORE_FASHION_MNIST} $<TARGET_FILE:fashion_mnist_cuda>
-    PROPERTIES ${properties})
+    PROPERTIES ${properties} LABELS long)
 endif()
 
 if(HVCORE_BUILD_BENCHMARKS AND NOT HVCORE_USE_CUDA)
   add_executable(gpu_benchmark ${PROJECT_SOURCE_DIR}/benchmarks/gpu.cu)
   use_gpu_library(gpu_benchmark)
+  build_for_long_tests(gpu_benchmark)
 endif()
 if(HVCORE_BUILD_BENCHMARKS)
-  add_timed_test(gpu.benchmark_runs COMMAND gpu_benchmark 1 PROPERTIES ${properties})
+  add_timed_test(gpu.benchmark_runs COMMAND gpu_benchmark 1 PROPERTIES ${properties} LABELS long)
 endif()

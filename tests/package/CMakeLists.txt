@@ -14,13 +14,14 @@ foreach(check IN LISTS checks)
     PROPERTIES TIMEOUT 300)
 endforeach()
 
-# Every header compiles alone. It takes minutes, so only .ci/run builds this.
+# Every header compiles alone. 
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
   ${PROJECT_SOURCE_DIR}/include/*.hpp)
 if(NOT TARGET hvcore::mpi)
   list(FILTER headers EXCLUDE REGEX mpi)
 endif()
-add_library(headers_alone OBJECT EXCLUDE_FROM_ALL)
+add_library(headers_alone OBJECT)
+build_for_long_tests(headers_alone)
 set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(headers_alone PRIVATE -O0)
 target_link_libraries(headers_alone PRIVATE hvcore::hvcore $<TARGET_NAME_IF_EXISTS:hvcore::mpi>
