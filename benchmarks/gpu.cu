@@ -49,9 +49,10 @@ class workbench {
   void finish() const { cuda::check(cudaStreamSynchronize(stream()), "finish"); }
 
   /// Seconds for each of the contenders, which only queue work, until the GPU has done it.
-  [[nodiscard]] std::vector<double> time_on_gpu(std::vector<action> contenders) const {
-    for (action& each : contenders) {
-      each = [this, queue = each] {
+  [[nodiscard]] std::vector<double> time_on_gpu(const std::vector<action>& queuers) const {
+    std::vector<action> contenders(queuers.size());
+    for (std::size_t index = 0; index < queuers.size(); ++index) {
+      contenders[index] = [this, &queue = queuers[index]] {
         for (int i = 0; i < repeats_; ++i) {
           queue();
         }

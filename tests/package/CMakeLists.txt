@@ -14,7 +14,7 @@ foreach(check IN LISTS checks)
     PROPERTIES TIMEOUT 300)
 endforeach()
 
-# Every header compiles alone. 
+# Every header compiles alone.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
   ${PROJECT_SOURCE_DIR}/include/*.hpp)
 if(NOT TARGET hvcore::mpi)

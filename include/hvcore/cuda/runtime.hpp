@@ -131,7 +131,7 @@ inline constexpr std::size_t max_argument_size = 4096;
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), std::size_t blocks, cudaStream_t stream,
             const std::type_identity_t<Parameters>&... arguments) {
-  static_assert((sizeof(Parameters) + ...) <= max_argument_size);
+  static_assert((sizeof(Parameters) + ...) <= max_argument_size);  // NOLINT(*-sizeof-*)
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(block_size);

@@ -19,6 +19,7 @@ class stream_table {
 
   cudaStream_t add() {
     const std::lock_guard lock(mutex_);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a handle is only a number.
     return reinterpret_cast<cudaStream_t>(start(next_key_++)->first);
   }
 
