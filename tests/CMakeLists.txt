@@ -52,6 +52,7 @@ if(TARGET hvcore::mpi)
     OMPI_MCA_hwloc_base_binding_policy=none
     OMPI_MCA_btl=^tcp OMPI_MCA_oob_tcp_if_include=lo UCX_TLS=self,sm
     ASAN_OPTIONS=detect_leaks=0  # MPI libraries keep memory to the end.
+    UCX_MEM_EVENTS=no  # Its hooks on mmap crash under AddressSanitizer's.
     ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG})
   add_subdirectory(mpi)
 endif()
