@@ -26,6 +26,7 @@ struct workload {
   benchmark::model parameters;
   bool shuffled;  ///< Whether each rank submits in an order of its own. MPI could not.
   int calls;
+  int turns;
 };
 
 class replay {
@@ -106,7 +107,8 @@ bool compare(communicator& comm, communicator& traced, const workload& work) {
       step.with_mpi(), step.with(comm, "hvcore", false),
       step.with(traced, "hvcore, timeline on", false),
       step.with(comm, "hvcore fusion_buffer", true)};
-  const std::vector<benchmark::result> results = benchmark::race(contenders, 9, work.calls);
+  const std::vector<benchmark::result> results =
+      benchmark::race(contenders, work.turns, work.calls);
   for (std::size_t i = 0; i < results.size() && comm.rank() == 0; ++i) {
     const benchmark::result& each = results[i];
     std::printf("  %-14s %-22s %10.3f %10.3f %10.3f %7lu %9.2f\n", work.name,
@@ -131,9 +133,9 @@ int main() {
       std::printf("# %-14s %-22s %10s %10s %10s %7s %9s\n", "model", "contender", "median", "25%",
                   "75%", "#wrong", "speed-up");
     }
-    bool all_right = compare(comm, traced, {"ResNet-50", benchmark::resnet50(), false, 4});
-    all_right &= compare(comm, traced, {"GPT-2 small", benchmark::gpt2_small(), false, 1});
-    all_right &= compare(comm, traced, {"1,000 x 1 KiB", benchmark::many_small(), true, 30});
+    bool all_right = compare(comm, traced, {"ResNet-50", benchmark::resnet50(), false, 2, 60});
+    all_right &= compare(comm, traced, {"GPT-2 small", benchmark::gpt2_small(), false, 1, 9});
+    all_right &= compare(comm, traced, {"1,000 x 1 KiB", benchmark::many_small(), true, 30, 9});
     return all_right;
   });
 }

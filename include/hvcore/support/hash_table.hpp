@@ -16,7 +16,7 @@ class hash_table {
  public:
   [[nodiscard]] std::size_t size() const { return size_; }
 
-  [[nodiscard, gnu::noinline]] Value* find(std::uint64_t key) {
+  [[nodiscard]] Value* find(std::uint64_t key) {
     entry& found = entries_[position_of(key)];
     return found.key == key ? &found.value : nullptr;
   }
