@@ -124,51 +124,73 @@ void compare_gathers(const workbench& bench) {
       runs.size(), times[0] * 1e6, times[1] * 1e6, times[0] / times[1]);
 }
 
-/// NCCL skips most of its work for one rank. Two may have to share a GPU, which changes what the
-/// GPU does but not what the host does to queue it.
+/// An NCCL communicator of the same ranks, used without hvcore.
+class bare_nccl {
+ public:
+  template <class Communicator>
+  bare_nccl(Communicator& comm, bool blocking) {
+    ncclUniqueId id{};
+    ncclConfig_t options = NCCL_CONFIG_INITIALIZER;
+    options.blocking = blocking ? 1 : 0;
+    if (comm.rank() == 0) {
+      settle(ncclGetUniqueId(&id));
+    }
+    comm.broadcast(hvcore::tensor_view(&id, {}));
+    settle(ncclCommInitRankConfig(&comm_, comm.size(), id, comm.rank(), &options));
+  }
+
+  bare_nccl(const bare_nccl&) = delete;
+  bare_nccl& operator=(const bare_nccl&) = delete;
+  ~bare_nccl() { ncclCommAbort(comm_); }
+
+  /// Returns when the work is in the stream.
+  void allreduce(const test::cuda_view<float>& in, float* out, cudaStream_t stream) {
+    settle(ncclAllReduce(in.data(), out, in.size(), ncclFloat32, ncclSum, comm_, stream));
+  }
+
+ private:
+  void settle(ncclResult_t result) {
+    while (result == ncclInProgress) {
+      ncclCommGetAsyncError(comm_, &result);
+    }
+    if (result != ncclSuccess) {
+      throw std::runtime_error(ncclGetErrorString(result));
+    }
+  }
+
+  ncclComm_t comm_ = nullptr;
+};
+
+/// NCCL skips most of its work for one rank, which leaves hvcore's own. Two may have to share a
+/// GPU, which changes what the GPU does but not what the host does to queue it.
 void compare_host_time(const hvcore::communicator<hvcore::shm_backend>& world, int turns) {
   test::let_nccl_share_gpus(world.rank(), world.size());
   hvcore::communicator<hvcore::nccl_backend<>> comm;
   test::ok(cudaSetDevice(comm.device()));
   const workbench bench(1);
-  ncclUniqueId id{};
-  ncclComm_t bare = nullptr;
-  ncclConfig_t options = NCCL_CONFIG_INITIALIZER;
-  const auto check = [](ncclResult_t result) {
-    if (result != ncclSuccess) {
-      throw std::runtime_error(ncclGetErrorString(result));
-    }
-  };
-  if (comm.rank() == 0) {
-    check(ncclGetUniqueId(&id));
-  }
-  comm.broadcast(hvcore::tensor_view(&id, {}));
-  check(ncclCommInitRankConfig(&bare, comm.size(), id, comm.rank(), &options));
+  bare_nccl blocking(comm, true);
+  bare_nccl non_blocking(comm, false);
   hvcore::fusion_buffer buffer = comm.make_fusion_buffer(8192);
   const auto in = buffer.allocate<float>(1024);
   const auto out = buffer.allocate<float>(1024);
+  const auto negotiated = [&] {
+    comm.allreduce_async(in, out, {.name = "x", .stream = bench.stream()}).wait(bench.stream());
+  };
+  const auto line_up = [&] {
+    bench.finish();
+    comm.barrier();
+    comm.barrier();
+  };
   const std::vector<double> times =
-      race({[&] {
-              check(ncclAllReduce(in.data(), out.data(), in.size(), ncclFloat32, ncclSum, bare,
-                                  bench.stream()));
-            },
-            [&] {
-              comm.allreduce_async(in, out, {.name = "x", .stream = bench.stream()})
-                  .wait(bench.stream());
-            }},
-           turns, [&] {
-             bench.finish();
-             comm.barrier();
-             comm.barrier();
-           });
-  check(ncclCommDestroy(bare));
-  if (comm.rank() != 0) {
-    return;
+      race({[&] { blocking.allreduce(in, out.data(), bench.stream()); },
+            [&] { non_blocking.allreduce(in, out.data(), bench.stream()); }, negotiated},
+           turns, line_up);
+  if (comm.rank() == 0) {
+    std::printf(
+        "# Host time to queue 4 KiB on %d ranks (target: under 10 us more than ncclAllReduce)\n"
+        "  blocking NCCL %.1f us, non-blocking NCCL %.1f us, hvcore %.1f us\n",
+        comm.size(), times[0] * 1e6, times[1] * 1e6, times[2] * 1e6);
   }
-  std::printf(
-      "# Host time to queue 4 KiB on two ranks (target: under 10 us more)\n"
-      "  ncclAllReduce %.2f us, hvcore %.2f us: %.2f us more\n",
-      times[0] * 1e6, times[1] * 1e6, (times[1] - times[0]) * 1e6);
 }
 
 }  // namespace
@@ -182,7 +204,9 @@ int main(int argc, char** argv) try {
     compare_bandwidth(bench, mebibytes << 20);
     compare_gathers(bench);
   });
-  hvcore::spawn(2, [&](auto& world) { compare_host_time(world, is_smoke_test ? 5 : 500); });
+  for (const int ranks : {1, 2}) {
+    hvcore::spawn(ranks, [&](auto& world) { compare_host_time(world, is_smoke_test ? 5 : 500); });
+  }
 } catch (const std::exception& problem) {
   std::fprintf(stderr, "%s\n", problem.what());
   return 1;

@@ -15,6 +15,7 @@
 #include <hvcore/config.hpp>
 #include <hvcore/error.hpp>
 #include <hvcore/negotiation/message.hpp>
+#include <hvcore/options.hpp>
 #include <hvcore/reduction.hpp>
 #include <hvcore/support/bytes.hpp>
 #include <hvcore/watchdog.hpp>
@@ -67,6 +68,8 @@ inline void merge_messages(const_bytes a, const_bytes b, std::vector<std::byte>&
 struct backend_context {
   const config& settings;
   const watchdog& watch;
+  /// If the backend serves one host of a larger group: what its ranks are called there.
+  std::span<const int> rank_names{};
 };
 
 struct exchange_result {
@@ -186,4 +189,55 @@ concept splitting_backend = backend<B> && requires(B b, std::span<const int> mem
   { b.split(members) } -> std::same_as<B>;
 };
 
+/// An alltoall in two halves, so that work can go on between them. Several may be under way, and
+/// finish in the order of their starts. The lists are free at once, and the bytes at the finish.
+template <class B>
+concept overlapping_backend = backend<B> && requires(B b, std::span<const const_bytes> sends,
+                                                     std::span<const mutable_bytes> receives) {
+  b.start_alltoall(sends, receives);
+  b.finish_alltoall();
+};
+
+/// Can join the hosts of a hierarchical_backend. All ranks make this call, before any exchange.
+/// From then on only the `delegates` send control messages, which may be of any length. Any other
+/// rank starts an exchange once it has the outcome from its delegate, and that ends at once. A rank
+/// that calls idle() meanwhile is not among the absent_ranks().
+template <class B>
+concept delegating_backend =
+    watchful_backend<B> && requires(B b, std::span<const int> delegates, int rank) {
+      b.delegate_exchanges(delegates);
+
+      // Before start_exchange(): who is the `last_arrival` if others have to wait for this
+      // delegate.
+      b.speak_for(rank);
+    };
+
+/// The ranks that took part in a vote, in order.
+struct survivors {
+  std::vector<int> ranks{};
+  bool unanimous = false;  ///< None has been lost since the last vote, and all said yes.
+};
+
+/// Outlives a lost rank. After leave(), the ranks that are left call agree() and regroup() in turn.
+/// agree() has the same outcome on all of them, and throws on a rank that they go on without.
+/// regroup() makes a backend of those ranks in their order, perhaps with new ones behind them.
+template <class B>
+concept shrinking_backend =
+    backend<B> && requires(B b, bool vote, const shrink_options& options, const watchdog& watch) {
+      { b.agree(vote, options, watch) } -> std::same_as<survivors>;
+      { b.regroup(watch) } -> std::same_as<B>;
+    };
+
+namespace detail {
+
+/// Where `rank` stands among `members`; their number if it is not there.
+inline int index_of(int rank, std::span<const int> members) {
+  std::size_t index = 0;
+  while (index < members.size() && members[index] != rank) {
+    ++index;
+  }
+  return static_cast<int>(index);
+}
+
+}  // namespace detail
 }  // namespace hvcore

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -16,6 +17,7 @@
 #include <hvcore/front/arguments.hpp>
 #include <hvcore/front/calls.hpp>
 #include <hvcore/front/membership.hpp>
+#include <hvcore/front/recovery.hpp>
 #include <hvcore/front/sources.hpp>
 #include <hvcore/front/sparse.hpp>
 #include <hvcore/fusion_buffer.hpp>
@@ -50,8 +52,8 @@ class communicator {
     requires std::default_initializable<Backend>
       : communicator(Backend(), settings) {}
 
-  [[gnu::cold]] explicit communicator(Backend backend, const config& settings = {})
-      : communicator(std::move(backend), settings, {}) {
+  [[gnu::cold]] explicit communicator(Backend chosen, const config& settings = {})
+      : communicator(std::move(chosen), settings, {}) {
     if (!settings.timeline.empty()) {
       start_timeline(settings.timeline);
     }
@@ -80,6 +82,12 @@ class communicator {
   [[nodiscard]] int cross_rank() const { return engine().place().cross_rank; }
   [[nodiscard]] int cross_size() const { return engine().place().cross_size; }
 
+  /// For the result of split(), subgroup() or shrink(): what each rank was in the communicator that
+  /// it came from. Ranks that replace lost ones are not listed, and have an empty list themselves.
+  [[nodiscard]] std::span<const int> parent_ranks() const {
+    return engine().trace().ancestry().parent_ranks;
+  }
+
   /// The CUDA device that this rank's tensors in cuda_space must be on.
   [[nodiscard]] int device() const
     requires detail::device_backend<Backend>
@@ -94,6 +102,7 @@ class communicator {
     engine().wait(engine().gpu()->last_batch(), nullptr);
   }
 
+  [[nodiscard]] const Backend& backend() const { return link().wrapped(); }
   [[nodiscard]] const config& settings() const { return engine().settings(); }
   [[nodiscard]] statistics stats() const { return engine().stats(); }
 
@@ -460,6 +469,40 @@ class communicator {
     });
   }
 
+  // ---- Recovery ----
+
+  /// Whether shrink() can work: not where the launcher ends a job that has lost a rank, as MPI's.
+  [[nodiscard]] bool can_shrink() const {
+    if constexpr (requires { backend().can_shrink(); }) {
+      return backend().can_shrink();
+    } else {
+      return shrinking_backend<Backend>;
+    }
+  }
+
+  /// Ends this communicator, if it has not ended, and returns one of the ranks that call this too,
+  /// in their old order. It waits `start_timeout` for those that neither do nor have gone, and
+  /// throws timeout_error on a rank that comes after that.
+  [[nodiscard]] communicator shrink(const shrink_options& options = {})
+    requires shrinking_backend<Backend>
+  {
+    if (!can_shrink()) {
+      detail::raise<usage_error>({"this backend cannot go on after it has lost a rank"});
+    }
+    engine().end_for_recovery();
+    const auto connect = [&](Backend next, std::vector<int> members) {
+      return descendant(std::move(next), std::move(members));
+    };
+    communicator next =
+        detail::regroup_survivors(link().wrapped(), options, watchdog(settings()), connect);
+    if (static_cast<std::size_t>(next.size()) > next.parent_ranks().size()) {
+      detail::welcome_newcomers(next);
+    }
+    return next;
+  }
+
+  // ---- The timeline ----
+
   /// Starts to write a Chrome trace of every rank, subgroups included, replacing the file.
   /// Throws resource_error if any rank cannot write it.
   [[gnu::cold]] void start_timeline(const std::string& path, const call_options& options = {}) {
@@ -484,13 +527,14 @@ class communicator {
   }
 
  private:
+  friend class detail::newcomer;
   using transport = detail::transport_for<Backend>;
 
   explicit communicator(std::nullptr_t) {}
 
-  communicator(Backend backend, const config& settings, detail::lineage ancestry)
+  communicator(Backend chosen, const config& settings, detail::lineage ancestry)
       : engine_(detail::engine::create(
-            detail::owned<detail::transport>(new transport(std::move(backend))), settings,
+            detail::owned<detail::transport>(new transport(std::move(chosen))), settings,
             std::move(ancestry))) {}
 
   [[nodiscard]] detail::engine& engine() const {
@@ -502,7 +546,7 @@ class communicator {
     return *engine_;
   }
 
-  transport& link() { return static_cast<transport&>(engine_->link()); }
+  [[nodiscard]] transport& link() const { return static_cast<transport&>(engine().link()); }
 
   void run(const detail::call& call) { engine().run(call); }
 
@@ -546,11 +590,16 @@ class communicator {
     if (!part || members.empty()) {
       return communicator(nullptr);
     }
+    return descendant(std::move(*part), std::move(members));
+  }
+
+  communicator descendant(Backend part, std::vector<int> members) {
     const detail::lineage& ancestry = engine_->trace().ancestry();
-    for (int& member : members) {
+    std::vector<int> roots = members;
+    for (int& member : roots) {
       member = ancestry.root_rank(member);
     }
-    return {std::move(*part), settings(), {ancestry.file, std::move(members)}};
+    return {std::move(part), settings(), {ancestry.file, std::move(roots), std::move(members)}};
   }
 
   std::shared_ptr<detail::engine> engine_;

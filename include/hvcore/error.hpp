@@ -148,5 +148,25 @@ inline failure rank_left(int rank) {
                       {"rank ", rank, " left the communicator while it was still needed"});
 }
 
+/// What the others are told of the exception being handled, which ends the communicator of `rank`.
+/// A timeout or a lost rank is the same story everywhere; anything else is that rank's doing.
+[[gnu::cold]] inline failure notice_of_failure(int rank) {
+  failure cause = failure::current();
+  if (cause.kind == failure::category::timeout || cause.kind == failure::category::peer) {
+    return cause;
+  }
+  return make_failure(failure::category::peer, rank, {"rank ", rank, " failed: ", cause.what});
+}
+
+[[noreturn, gnu::cold]] inline void raise_lost_in_recovery(int rank) {
+  raise_peer_error(rank, {"rank ", rank, " was lost while the survivors were connecting"});
+}
+
+[[noreturn, gnu::cold]] inline void raise_left_out(int rank) {
+  raise<timeout_error>({"rank ", rank,
+                        " was too late, and the other ranks have gone on without it. ",
+                        "Their limit is config::start_timeout (HVCORE_START_TIMEOUT)."});
+}
+
 }  // namespace detail
 }  // namespace hvcore

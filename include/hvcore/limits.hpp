@@ -16,4 +16,7 @@ inline constexpr std::size_t max_cache_capacity = std::size_t{1} << 18;
 /// Ranks that share memory in one communicator.
 inline constexpr int max_shm_ranks = 512;
 
+/// Ranks in one communicator on Gloo. Each holds two connections to every other.
+inline constexpr int max_gloo_ranks = 4096;
+
 }  // namespace hvcore

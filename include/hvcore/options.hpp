@@ -122,4 +122,11 @@ struct alltoall_options {
   cuda_stream stream = nullptr;
 };
 
+struct shrink_options {
+  /// Over a network, ranks that are silent may be going on behind a broken link. So the survivors
+  /// go on only if they outnumber those, or match them and include the lowest rank. Ranks that are
+  /// known to have ended do not count.
+  bool needs_majority = true;
+};
+
 }  // namespace hvcore

@@ -1,24 +1,14 @@
 #pragma once
 
-#include <sys/wait.h>
-
 #include <chrono>
 #include <concepts>
 #include <cstdint>
-#include <cstdlib>
-#include <cstring>
 #include <memory>
 #include <string>
-#include <type_traits>
 
-#include <hvcore/backends/shm.hpp>
-#include <hvcore/communicator.hpp>
-#include <hvcore/front/scoreboard.hpp>
-#include <hvcore/platform/child_process.hpp>
+#include <hvcore/front/local_rank.hpp>
 #include <hvcore/platform/thread.hpp>
-#include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/lean_vector.hpp>
-#include <hvcore/support/owned.hpp>
 
 namespace hvcore {
 
@@ -39,9 +29,7 @@ namespace detail {
 
 class spawner {
  public:
-  using body = function_ref<void(communicator<shm_backend>&)>;
-
-  [[gnu::cold]] spawner(int size, const spawn_options& options, body work)
+  [[gnu::cold]] spawner(int size, const spawn_options& options, rank_body work)
       : size_(size), options_(options), work_(work), board_(size) {}
 
   [[gnu::cold]] void run() {
@@ -54,42 +42,29 @@ class spawner {
   }
 
  private:
-  [[gnu::cold]] void run_rank(int rank) noexcept {
-    // Outlives the handler, so that the failure is on record before the other ranks can follow it.
-    owned<communicator<shm_backend>> comm;
-    try {
-      comm = owned(new communicator<shm_backend>(shm_backend({rank, size_, job_}, pool_),
-                                                 options_.settings));
-      work_(*comm);
-    } catch (...) {
-      const failure cause = failure::current();
-      board_.record(rank, cause);
-      if (comm) {
-        comm->shutdown(cause.what);
-      }
-    }
+  [[gnu::cold]] void play(int rank) {
+    const auto connect = [&] {
+      return new communicator<shm_backend>(shm_backend({rank, size_, job_}, pool_),
+                                           options_.settings);
+    };
+    run_rank(connect, work_, board_, rank);
   }
 
   [[gnu::cold]] void run_threads() {
     lean_vector<joining_thread> threads;
     for (int rank = 0; rank < size_; ++rank) {
       threads.push_back(joining_thread([this, rank] {
-        const shm_group own{rank, size_, job_};
-        group_of_this_thread = &own;
-        run_rank(rank);
-        group_of_this_thread = nullptr;
+        const launch own{launcher::hvcore, rank, size_, job_};
+        launch_of_this_thread = &own;
+        play(rank);
+        launch_of_this_thread = nullptr;
       }));
     }
   }
 
   [[gnu::cold]] int run_child(int rank) {
-    // As under a launcher, a communicator that the rank makes by itself finds the same group.
-    // NOLINTBEGIN(concurrency-mt-unsafe): a forked child has one thread.
-    ::setenv("HVCORE_RANK", concat({rank}).str().c_str(), 1);
-    ::setenv("HVCORE_SIZE", concat({size_}).str().c_str(), 1);
-    ::setenv("HVCORE_JOB", job_.c_str(), 1);
-    // NOLINTEND(concurrency-mt-unsafe)
-    run_rank(rank);
+    export_launch(rank, size_, job_);
+    play(rank);
     board_.mark_ended(rank);
     return board_.has_failed(rank) ? 1 : 0;
   }
@@ -126,29 +101,14 @@ class spawner {
         continue;
       }
       ++ended;
-      const bool is_known = child.status() != child_process::unknown_status;
-      if (is_known ? child.status() != 0 : !board_.has_ended(rank)) {
-        board_.record(
-            rank, make_failure(failure::category::backend, -1, {describe_exit(child.status())}));
-      }
+      record_exit(child, board_, rank);
     }
     return ended;
   }
 
-  [[gnu::cold]] static text describe_exit(int status) {
-    if (status == child_process::unknown_status) {
-      return "it ended in the middle of its work";
-    }
-    if (WIFSIGNALED(status)) {
-      const char* name = ::strsignal(WTERMSIG(status));  // NOLINT(concurrency-mt-unsafe)
-      return concat({"it was killed by signal ", WTERMSIG(status), " (", name, ")"});
-    }
-    return concat({"it exited with status ", WEXITSTATUS(status)});
-  }
-
   int size_;
   const spawn_options& options_;
-  body work_;
+  rank_body work_;
   scoreboard board_;
   std::string job_ = concat({"spawn-", random_token()}).str();
   std::shared_ptr<shm::mapping_pool> pool_ = shm::mapping_pool::create();
@@ -165,18 +125,9 @@ class spawner {
 /// stays with them. Call this before starting threads, OpenMP's included, or using MPI or CUDA.
 template <std::invocable<communicator<shm_backend>&> Work>
 void spawn(int size, Work&& work, const spawn_options& options = {}) {
-  using result = std::invoke_result_t<Work&, communicator<shm_backend>&>;
-  static_assert(std::is_void_v<result> || std::same_as<result, int>,
-                "hvcore: a spawned function returns void or an exit status");
   detail::check(shm_group{0, size, "spawn"});
   detail::check(options.settings);
-  detail::spawner(size, options, [&](communicator<shm_backend>& comm) {
-    if constexpr (std::is_void_v<result>) {
-      work(comm);
-    } else if (const int status = work(comm); status != 0) {
-      detail::raise<error>({"it returned status ", status});
-    }
-  }).run();
+  detail::spawner(size, options, detail::throwing_on_status(work)).run();
 }
 
 }  // namespace hvcore

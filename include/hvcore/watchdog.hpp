@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <hvcore/config.hpp>
@@ -31,6 +32,19 @@ inline text timeout_advice(seconds limit) {
 /// explained. The communicator owns it.
 class watchdog {
  public:
+  /// Its limit is `start_timeout` until a communicator has connected.
+  [[gnu::cold]] explicit watchdog(const config& settings)
+      : log_(settings.log_level, settings.log),
+        warning_(settings.stall_warning),
+        timeout_(settings.timeout),
+        start_timeout_(settings.start_timeout) {
+    for (const seconds limit : {warning_, timeout_, start_timeout_}) {
+      if (limit > seconds::zero()) {
+        longest_sleep_ = std::clamp(limit / 4, seconds(0.002), longest_sleep_);
+      }
+    }
+  }
+
   /// Sleeps inside a wait should be no longer than this.
   [[nodiscard]] seconds longest_sleep() const { return longest_sleep_; }
 
@@ -60,22 +74,33 @@ class watchdog {
     }
   }
 
+  /// Calls `rest()` until `awaited()`, a std::vector<int> of ranks, is empty or they are overdue.
+  /// Unless this `is_first` of a recovery's waits they get twice as long, since they may themselves
+  /// be waiting for an overdue one.
+  template <class Awaited, class Rest>
+  void wait_for_survivors(bool is_first, const Awaited& awaited, const Rest& rest) const {
+    const detail::clock::time_point start = detail::clock::now();
+    bool warned = false;
+    for (std::vector<int> late = awaited(); !late.empty(); late = awaited()) {
+      const seconds waited = detail::clock::now() - start;
+      const bool is_overdue = detail::exceeds(waited, start_timeout_ * (is_first ? 1 : 2));
+      if (is_overdue || (detail::exceeds(waited, warning_) && !std::exchange(warned, true))) {
+        log_(log_level::warning,
+             detail::concat({"stall: waited ", detail::seconds_text(waited.count()), " for ",
+                             detail::rank_list(late), " to call shrink()",
+                             is_overdue ? ", which is the limit, config::start_timeout" : ""}));
+      }
+      if (is_overdue) {
+        return;
+      }
+      rest();
+    }
+  }
+
   void log(log_level level, std::string_view line) const { log_(level, line); }
 
  private:
   friend class detail::engine;
-
-  [[gnu::cold]] explicit watchdog(const config& settings)
-      : log_(settings.log_level, settings.log),
-        warning_(settings.stall_warning),
-        timeout_(settings.timeout),
-        start_timeout_(settings.start_timeout) {
-    for (const seconds limit : {warning_, timeout_, start_timeout_}) {
-      if (limit > seconds::zero()) {
-        longest_sleep_ = std::clamp(limit / 4, seconds(0.002), longest_sleep_);
-      }
-    }
-  }
 
   [[nodiscard]] seconds limit() const { return starting_ ? start_timeout_ : timeout_; }
 

@@ -1,6 +1,6 @@
 #include <string>
 
-#include <hvcore/backends/shm/launch.hpp>
+#include <hvcore/backends/shm/group.hpp>
 
 #include "support/catch.hpp"
 #include "support/expect.hpp"
@@ -71,6 +71,10 @@ TEST_CASE("a launch on several hosts is not mistaken for one") {
   check_is_refused({{"OMPI_COMM_WORLD_RANK", "0"},
                     {"OMPI_COMM_WORLD_SIZE", "4"},
                     {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}},
-                   {"one host", "mpi_backend"});
-  check_is_refused({{"SLURM_STEP_ID", "0"}, {"SLURM_STEP_NUM_NODES", "2"}}, {"one host"});
+                   {"one host", "hierarchical_backend"});
+  check_is_refused({{"SLURM_STEP_ID", "0"},
+                    {"SLURM_PROCID", "0"},
+                    {"SLURM_NTASKS", "2"},
+                    {"SLURM_STEP_NUM_NODES", "2"}},
+                   {"one host"});
 }

@@ -87,8 +87,27 @@ class mpi_backend {
   }
 
   void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
-                std::size_t largest) {
-    session_->use([&](parts& mpi) { mpi.data.alltoall(sends, receives, largest); });
+                std::size_t /*largest*/) {
+    session_->use([&](parts& mpi) {
+      mpi.data.start_alltoall(sends, receives);
+      mpi.data.finish_oldest();
+    });
+  }
+
+  void start_alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives) {
+    session_->use([&](parts& mpi) { mpi.data.start_alltoall(sends, receives); });
+  }
+
+  void finish_alltoall() {
+    session_->use([](parts& mpi) { mpi.data.finish_oldest(); });
+  }
+
+  void delegate_exchanges(std::span<const int> delegates) {
+    session_->use([&](parts& mpi) { mpi.control.confine_to(delegates); });
+  }
+
+  void speak_for(int rank) {
+    session_->use([&](parts& mpi) { mpi.control.speak_for(rank); });
   }
 
   static bool can_reduce(element_type type, reduce_op op) {
@@ -103,11 +122,10 @@ class mpi_backend {
   [[gnu::cold]] mpi_backend split(std::span<const int> members) {
     mpi_backend part;
     session_->use([&](parts& mpi) {
-      const auto key = std::find(members.begin(), members.end(), mpi.mail.rank()) - members.begin();
+      const int key = detail::index_of(mpi.mail.rank(), members);
       const int color = members.empty() ? MPI_UNDEFINED : members.front();
-      detail::mpi::check(
-          MPI_Comm_split(mpi.data.comm(), color, static_cast<int>(key), part.owned_source_.out()),
-          "MPI_Comm_split");
+      detail::mpi::check(MPI_Comm_split(mpi.data.comm(), color, key, part.owned_source_.out()),
+                         "MPI_Comm_split");
     });
     part.source_ = part.owned_source_.get();
     return part;

@@ -10,9 +10,11 @@
 #include <vector>
 
 #include <hvcore/backend.hpp>
+#include <hvcore/backends/shm/agreement.hpp>
 #include <hvcore/backends/shm/exchange.hpp>
-#include <hvcore/backends/shm/launch.hpp>
+#include <hvcore/backends/shm/group.hpp>
 #include <hvcore/backends/shm/movement.hpp>
+#include <hvcore/backends/shm/recruiter.hpp>
 #include <hvcore/backends/shm/reducer.hpp>
 #include <hvcore/support/function_ref.hpp>
 #include <hvcore/support/owned.hpp>
@@ -30,10 +32,17 @@ class shm_backend {
   explicit shm_backend(shm_group group)
       : shm_backend(std::move(group), detail::shm::mapping_pool::create()) {}
 
-  /// For spawn(), whose threads share a pool.
-  shm_backend(shm_group group, std::shared_ptr<detail::shm::mapping_pool> pool)
-      : group_(std::move(group)), pool_(std::move(pool)) {
+  /// For spawn(), whose threads share a pool, and which may replace lost ranks.
+  shm_backend(shm_group group, std::shared_ptr<detail::shm::mapping_pool> pool,
+              detail::shm::recruiter* spares = nullptr)
+      : group_(std::move(group)), pool_(std::move(pool)), recruiter_(spares) {
     detail::check(group_);
+  }
+
+  /// Meets the other ranks ahead of connect(). `check_health` throws if that has become hopeless.
+  [[gnu::cold]] void form_team(const watchdog& watch, detail::function_ref<void()> check_health) {
+    detail::shm::rendezvous meeting(group_.job, group_.rank, group_.size, watch, check_health);
+    team_ = detail::owned(new detail::shm::team(meeting, *pool_));
   }
 
   [[gnu::cold]] backend_properties connect(const backend_context& context) {
@@ -41,6 +50,7 @@ class shm_backend {
     if (!team_) {
       form_team(context.watch, [] {});
     }
+    team_->set_names(context.rank_names);
     parts_ = detail::owned(new parts(*team_, context));
     const auto ranks = static_cast<std::size_t>(group_.size);
     return {.place = {.rank = group_.rank,
@@ -96,8 +106,8 @@ class shm_backend {
     if (members.empty()) {
       return shm_backend(shm_group{});
     }
-    const auto rank = std::find(members.begin(), members.end(), group_.rank) - members.begin();
-    shm_backend part({static_cast<int>(rank), static_cast<int>(members.size()), job}, pool_);
+    shm_backend part(
+        {detail::index_of(group_.rank, members), static_cast<int>(members.size()), job}, pool_);
     part.form_team(*watch_, [this] { team_->check_all_present(); });
     return part;
   }
@@ -105,6 +115,25 @@ class shm_backend {
   void leave(const failure* notice) {
     parts_->control.withdraw();
     team_->leave(notice);
+  }
+
+  survivors agree(bool vote, const shrink_options& /*options*/, const watchdog& watch) {
+    return agreement_.decide(*team_, vote, watch);
+  }
+
+  shm_backend regroup(const watchdog& watch) {
+    const std::vector<int> members = agreement_.members(*team_);
+    const std::uint64_t job = detail::hasher(team_->state(0).token).add(agreement_.round()).value();
+    const int size = static_cast<int>(members.size()) + recruit(members, job);
+    shm_backend next({detail::index_of(group_.rank, members), size, detail::concat({job}).str()},
+                     pool_, recruiter_);
+    next.form_team(watch, [this] {
+      agreement_.check_members(*team_);
+      if (recruiter_ != nullptr) {
+        recruiter_->check_newcomers();
+      }
+    });
+    return next;
   }
 
  private:
@@ -117,9 +146,24 @@ class shm_backend {
     detail::shm::reducer sums;
   };
 
-  [[gnu::cold]] void form_team(const watchdog& watch, detail::function_ref<void()> check_health) {
-    detail::shm::rendezvous meeting(group_.job, group_.rank, group_.size, watch, check_health);
-    team_ = detail::owned(new detail::shm::team(meeting, *pool_));
+  /// Returns how many newcomers will meet the `members` under `job`.
+  int recruit(const std::vector<int>& members, std::uint64_t job) {
+    if (recruiter_ == nullptr) {
+      return 0;
+    }
+    detail::lean_vector<pid_t> lost;
+    for (int rank = 0; rank < group_.size; ++rank) {
+      // One that has let go of its communicator may have finished, and be saving the result.
+      if (!std::binary_search(members.data(), members.data() + members.size(), rank) &&
+          !team_->state(rank).retired.load()) {
+        lost.push_back(team_->state(rank).pid);
+      }
+    }
+    const int newcomers = recruiter_->muster(lost);
+    if (group_.rank == members.front()) {
+      recruiter_->invite(job, static_cast<int>(members.size()));
+    }
+    return newcomers;
   }
 
   /// A job name that the ranks led by `leader` arrive at together, and nobody else does.
@@ -129,6 +173,8 @@ class shm_backend {
 
   shm_group group_;
   std::shared_ptr<detail::shm::mapping_pool> pool_;
+  detail::shm::recruiter* recruiter_;
+  detail::shm::agreement agreement_;
   const watchdog* watch_ = nullptr;
   std::uint64_t meetings_ = 0;
   detail::owned<detail::shm::team> team_;

@@ -49,12 +49,7 @@ class ending {
   /// For the exception being handled. It may follow by_request(), if leaving itself fails.
   [[gnu::cold]] void by_failure() {
     cause_ = failure::current();
-    // A timeout or a lost rank is the same story everywhere; anything else is this rank's doing.
-    if (cause_.kind == failure::category::timeout || cause_.kind == failure::category::peer) {
-      notice_ = failure::current();
-    } else {
-      blame_this_rank("failed: ", cause_.what);
-    }
+    notice_ = notice_of_failure(rank_);
     is_orderly_ = false;
     begin();
   }

@@ -182,6 +182,16 @@ class engine final : private completion_handler {
     lock.unlock();
   }
 
+  /// Afterwards the caller has the backend to itself.
+  void end_for_recovery() {
+    std::unique_lock lock = enter();
+    if (std::exchange(is_recovering_, true)) {
+      raise<usage_error>({"shrink() has been called on this communicator; use its result"});
+    }
+    lock.unlock();
+    shut_down("it called shrink()");
+  }
+
  private:
   static constexpr clock::time_point never = clock::time_point::max();
 
@@ -593,6 +603,7 @@ class engine final : private completion_handler {
   background_thread background_{settings_.background_delay};
   ending ending_{properties_.place.rank};
   bool closed_ = false;
+  bool is_recovering_ = false;
 };
 
 }  // namespace hvcore::detail

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <string_view>
 
+#include <hvcore/backends/transport.hpp>
 #include <hvcore/config.hpp>
-#include <hvcore/engine/transport.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/negotiation/negotiator.hpp>
 #include <hvcore/support/lean_vector.hpp>

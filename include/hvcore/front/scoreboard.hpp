@@ -63,17 +63,25 @@ class scoreboard {
     futex_wait(totals_->ended, count, limit);
   }
 
-  /// Throws for the first failure, if any. A rank's error keeps its type if that is hvcore's.
-  [[gnu::cold]] void raise_first_failure() const {
+  [[nodiscard]] bool blames_another(int rank) const {
+    return at(rank).kind == failure::category::peer || at(rank).kind == failure::category::timeout;
+  }
+
+  void raise_first_failure() const {
     if (const int first = first_failure(); first >= 0) {
-      const entry& cause = at(first);
-      const text what =
-          concat({"rank ", first, " failed: ", std::string_view(cause.what.data(), cause.length)});
-      if (cause.kind == failure::category::backend) {
-        raise<error>({what});
-      }
-      make_failure(cause.kind, cause.lost_rank, {what}).raise();
+      raise_failure_of(first);
     }
+  }
+
+  /// A rank's error keeps its type if that is hvcore's.
+  [[noreturn, gnu::cold]] void raise_failure_of(int rank) const {
+    const entry& cause = at(rank);
+    const text what =
+        concat({"rank ", rank, " failed: ", std::string_view(cause.what.data(), cause.length)});
+    if (cause.kind == failure::category::backend) {
+      raise<error>({what});
+    }
+    make_failure(cause.kind, cause.lost_rank, {what}).raise();
   }
 
  private:

@@ -1,8 +1,10 @@
-// The first stage of every wait for another rank.
+// Waiting by polling.
 #pragma once
 
 #include <sched.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include <hvcore/platform/clock.hpp>
@@ -51,5 +53,25 @@ bool spin_until(const spin_policy& policy, Done&& done) {
     }
   }
 }
+
+/// For a wait that nothing can wake. Pauses grow with the silence, which bounds both the processor
+/// time spent and the delay added.
+class growing_pause {
+ public:
+  using duration = std::chrono::duration<double>;
+
+  void reset() { since_ = {}; }
+
+  duration next() {
+    const clock::time_point now = clock::now();
+    since_ = since_ == clock::time_point{} ? now : since_;
+    return std::clamp(duration(now - since_) / 16, duration(20e-6), duration(2e-3));
+  }
+
+  void sleep() { ::usleep(static_cast<useconds_t>(next().count() * 1e6)); }
+
+ private:
+  clock::time_point since_{};
+};
 
 }  // namespace hvcore::detail

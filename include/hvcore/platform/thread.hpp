@@ -78,4 +78,30 @@ class blocked_signals {
   sigset_t previous_{};
 };
 
+/// For calls into a library that writes to sockets without MSG_NOSIGNAL. A broken pipe is then only
+/// an error, and the application's handling of SIGPIPE stays as it is.
+class discarded_sigpipe {
+ public:
+  discarded_sigpipe() {
+    ::sigemptyset(&pipe_);
+    ::sigaddset(&pipe_, SIGPIPE);
+    ::pthread_sigmask(SIG_BLOCK, &pipe_, &previous_);
+  }
+
+  discarded_sigpipe(const discarded_sigpipe&) = delete;
+  discarded_sigpipe& operator=(const discarded_sigpipe&) = delete;
+
+  ~discarded_sigpipe() {
+    if (::sigismember(&previous_, SIGPIPE) == 0) {
+      const timespec at_once{};
+      ::sigtimedwait(&pipe_, nullptr, &at_once);
+      ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr);
+    }
+  }
+
+ private:
+  sigset_t pipe_{};
+  sigset_t previous_{};
+};
+
 }  // namespace hvcore::detail

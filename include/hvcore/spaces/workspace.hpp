@@ -27,9 +27,10 @@ enum class scratch : std::uint8_t {
   staging,   ///< Tensors, packed.
   spare,     ///< A second copy, for one side of a conversion or exchange.
   incoming,  ///< Other ranks' contributions to this rank's shard.
+  relay,     ///< For a link that is made of other links.
 };
 
-inline constexpr std::size_t scratch_count = 3;
+inline constexpr std::size_t scratch_count = 4;
 
 /// `element / divisor * factor` as another floating-point type, or the same.
 struct conversion {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <hvcore/backends/gpu/cuda_device.hpp>
+#include <hvcore/backends/gpu/hierarchy_link.hpp>
 
 namespace HVCORE_CUDA_NAMESPACE {
 
@@ -38,9 +39,19 @@ class cuda_backend : public Host {
     const auto make_link = [&](const link_context& link) -> std::unique_ptr<device_link> {
       return Link::connect(host, link);
     };
-    owned<device> made(new cuda_device({context, check_peers}, device_, make_link));
-    device_ = made->ordinal();
-    return made;
+    return make_device({context, check_peers}, make_link);
+  }
+
+  /// As the `Local` of a hierarchical_backend.
+  owned<device> connect_device(const hierarchy::device_levels& levels) {
+    Host& host = *this;
+    const auto make_local = [&](const link_context& link) -> std::unique_ptr<device_link> {
+      return Link::connect(host, link);
+    };
+    const auto make_link = [&](const link_context& link) -> std::unique_ptr<device_link> {
+      return std::make_unique<hierarchy_link>(link, levels, make_local);
+    };
+    return make_device({levels.world, levels.check_peers}, make_link);
   }
 
   /// A subgroup stays on this GPU.
@@ -51,6 +62,12 @@ class cuda_backend : public Host {
   }
 
  private:
+  owned<device> make_device(host_group group, cuda_device::link_maker make_link) {
+    owned<device> made(new cuda_device(std::move(group), device_, make_link));
+    device_ = made->ordinal();
+    return made;
+  }
+
   std::optional<int> device_;
 };
 

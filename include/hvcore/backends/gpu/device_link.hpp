@@ -46,12 +46,7 @@ class host_group {
   /// Every rank's `own`. Collective.
   template <class T>
   [[nodiscard]] std::vector<T> gather(const T& own) const {
-    std::vector<T> all(static_cast<std::size_t>(place().size));
-    std::vector<std::size_t> offsets(all.size() + 1);
-    std::ranges::generate(offsets,
-                          [next = std::size_t{0}]() mutable { return sizeof(T) * next++; });
-    link().allgather(bytes_of(own), reinterpret_cast<std::byte*>(all.data()), offsets);
-    return all;
+    return link().gather(own);
   }
 
   /// Runs `attempt`, which must not communicate. If it throws on any rank, all throw an `Error`.

@@ -77,12 +77,8 @@ class ipc_link final : public device_link {
 
   void allgather(const_bytes input, std::byte* output,
                  std::span<const std::size_t> offsets) override {
-    std::size_t largest = 0;
-    for (std::size_t rank = 0; rank < ranks(); ++rank) {
-      largest = std::max(largest, offsets[rank + 1] - offsets[rank]);
-    }
     copy_async(output + offsets[self()], input.data(), input.size(), stream());
-    publish(input, largest, [&](std::size_t peer) {
+    publish(input, largest_block(offsets), [&](std::size_t peer) {
       return mutable_bytes(output + offsets[peer], output + offsets[peer + 1]);
     });
   }

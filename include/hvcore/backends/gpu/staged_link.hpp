@@ -20,11 +20,11 @@ class staged_link final : public device_link {
     return std::make_unique<staged_link>(context);
   }
 
-  explicit staged_link(const link_context& context)
+  explicit staged_link(const link_context& context, std::size_t least_piece = 0)
       : device_link(context),
         chunk_size_(
             group().chunk_size(std::min<std::size_t>(4 << 20, group().properties().transfer_size))),
-        piece_size_(round_up(divide_up(chunk_size_, ranks()), cache_line)),
+        piece_size_(round_up(std::max(divide_up(chunk_size_, ranks()), least_piece), cache_line)),
         sends_(ranks()),
         receives_(ranks()),
         offsets_(ranks() + 1) {
@@ -77,25 +77,22 @@ class staged_link final : public device_link {
     const auto block_of = [&](std::size_t rank) {
       return mutable_bytes(output + offsets[rank], output + offsets[rank + 1]);
     };
-    std::size_t largest = 0;
-    for (std::size_t rank = 0; rank < ranks(); ++rank) {
-      largest = std::max(largest, block_of(rank).size());
-    }
     copy_async(block_of(self()).data(), input.data(), input.size(), stream());
     const auto fetch = [&](std::size_t first, const stage& via) {
       download(window(input, first, piece_size_), via.outgoing);
     };
-    stream_through(largest, piece_size_, fetch, [&](std::size_t first, const stage& via) {
-      for (std::size_t rank = 0; rank < ranks(); ++rank) {
-        offsets_[rank + 1] = offsets_[rank] + window(block_of(rank), first, piece_size_).size();
-      }
-      group().link().allgather({via.outgoing, window(input, first, piece_size_).size()},
-                               via.incoming, offsets_);
-      for (std::size_t rank = 0; rank < ranks(); ++rank) {
-        upload(via.incoming + offsets_[rank],
-               window(block_of(rank), first, rank != self() ? piece_size_ : 0));
-      }
-    });
+    stream_through(
+        largest_block(offsets), piece_size_, fetch, [&](std::size_t first, const stage& via) {
+          for (std::size_t rank = 0; rank < ranks(); ++rank) {
+            offsets_[rank + 1] = offsets_[rank] + window(block_of(rank), first, piece_size_).size();
+          }
+          group().link().allgather({via.outgoing, window(input, first, piece_size_).size()},
+                                   via.incoming, offsets_);
+          for (std::size_t rank = 0; rank < ranks(); ++rank) {
+            upload(via.incoming + offsets_[rank],
+                   window(block_of(rank), first, rank != self() ? piece_size_ : 0));
+          }
+        });
   }
 
   bool reduces_array(element_type type, reduce_op op) override {
@@ -148,6 +145,7 @@ class staged_link final : public device_link {
     for (std::size_t first = 0; first < size; first += step) {
       start_fetching(first + step);
       group().await([&] { return has_happened(stage_of(first).fetched); }, {place().rank});
+      group().check_peers();  // Work that a failed rank has cancelled may have left rubbish.
       transfer(first, stage_of(first));
     }
   }

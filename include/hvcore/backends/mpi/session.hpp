@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include <hvcore/backends/mpi/exchange.hpp>
+#include <hvcore/backends/mesh/exchange.hpp>
 #include <hvcore/backends/mpi/transfers.hpp>
 #include <hvcore/platform/cpu_set.hpp>
 
@@ -57,13 +57,15 @@ class session {
   struct parts {
     parts(comm_handle control_comm, comm_handle data_comm, const backend_context& context,
           std::size_t chunk_size)
-        : mail(std::move(control_comm)),
+        : line(std::move(control_comm)),
+          mail(line),
           control(mail),
           data(std::move(data_comm), mail, context.watch, chunk_size),
           patience(context.settings.timeout) {}
 
-    post mail;
-    exchange control;
+    wire line;
+    mesh::post<wire> mail;
+    mesh::exchange<wire> control;
     transfers data;
     seconds patience;
   };
@@ -129,7 +131,9 @@ class session {
       return false;
     }
     try {
-      parts_->control.leave(notice, parts_->patience);
+      parts_->data.check_all_finished(notice);
+      parts_->control.leave(notice, parts_->control.partners());
+      parts_->line.close(parts_->patience);
     } catch (const error&) {  // NOLINT(bugprone-empty-catch): MPI is broken; nobody can be told.
     }
     parts_.reset();

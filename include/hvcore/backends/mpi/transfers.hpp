@@ -10,8 +10,10 @@
 #include <vector>
 
 #include <hvcore/backend.hpp>
-#include <hvcore/backends/mpi/post.hpp>
+#include <hvcore/backends/mesh/post.hpp>
 #include <hvcore/backends/mpi/runtime.hpp>
+#include <hvcore/backends/mpi/wire.hpp>
+#include <hvcore/support/buffer.hpp>
 
 namespace hvcore::detail::mpi {
 
@@ -57,7 +59,7 @@ inline MPI_Op native_op(reduce_op op) {
 /// counts fit in an int. All are non-blocking, so that waits can be watched.
 class transfers {
  public:
-  transfers(comm_handle comm, post& mail, const watchdog& watch, std::size_t chunk_size)
+  transfers(comm_handle comm, mesh::post<wire>& mail, const watchdog& watch, std::size_t chunk_size)
       : comm_(std::move(comm)), post_(mail), watch_(watch), chunk_size_(chunk_size) {}
 
   [[nodiscard]] MPI_Comm comm() const { return comm_.get(); }
@@ -95,42 +97,57 @@ class transfers {
     });
   }
 
-  void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
-                std::size_t largest) {
+  void start_alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives) {
+    begin([&] {
+      for (int distance = 1; distance < post_.size(); ++distance) {
+        const int from = rank_at(-distance);
+        const int to = rank_at(distance);
+        receive(receives[static_cast<std::size_t>(from)], from);
+        send(sends[static_cast<std::size_t>(to)], to);
+      }
+    });
     const auto self = static_cast<std::size_t>(post_.rank());
     copy_bytes(receives[self].data(), sends[self].data(), receives[self].size());
-    for (std::size_t first = 0; first < largest; first += chunk_size_) {
-      complete([&] {
-        for (int distance = 1; distance < post_.size(); ++distance) {
-          const int from = (post_.rank() + post_.size() - distance) % post_.size();
-          const int to = (post_.rank() + distance) % post_.size();
-          receive(window(receives[static_cast<std::size_t>(from)], first, chunk_size_), from);
-          send(window(sends[static_cast<std::size_t>(to)], first, chunk_size_), to);
-        }
-      });
+  }
+
+  void finish_oldest() {
+    const int count = steps_.front();
+    or_end_the_job([&] { await_requests(count); });
+    requests_.erase(requests_.begin(), requests_.begin() + count);
+    steps_.erase(steps_.begin());
+    post_.finish_step();
+  }
+
+  /// For a rank that is leaving because of `notice`.
+  void check_all_finished(const failure* notice) {
+    if (!steps_.empty()) {
+      or_end_the_job([&] { (notice != nullptr ? *notice : rank_left(post_.rank())).raise(); });
     }
   }
 
   /// The engine has cut the array to the chunk size.
   void reduce(const std::byte* input, std::byte* output, std::size_t count, element_type type,
               reduce_op op, int root) {
+    const bool is_wide = type == element_type::int64 || type == element_type::uint64 ||
+                         type == element_type::float64;
+    const arithmetic how{native_type(type, op), native_op(op), is_wide ? 8U : 4U};
+    const std::size_t size = count * how.element_size;
+    const auto ranks = static_cast<std::size_t>(post_.size());
+    if (root == all_ranks && ranks > 1 && size / ranks >= least_ring_share) {
+      return allreduce_in_a_ring({input, size}, {output, size}, how);
+    }
     const bool gets_result = root == all_ranks || root == post_.rank();
     // MPI wants MPI_IN_PLACE on all ranks or none, and ranks may differ in that.
-    if (gets_result) {
-      const bool is_wide = type == element_type::int64 || type == element_type::uint64 ||
-                           type == element_type::float64;
-      copy_bytes(output, input, count * (is_wide ? 8 : 4));
-    }
-    MPI_Datatype datatype = native_type(type, op);
+    copy_bytes(output, input, gets_result ? size : 0);
     const auto length = static_cast<int>(count);
     complete([&] {
       if (root == all_ranks) {
-        check(MPI_Iallreduce(MPI_IN_PLACE, output, length, datatype, native_op(op), comm(),
-                             next_request()),
-              "MPI_Iallreduce");
+        check(
+            MPI_Iallreduce(MPI_IN_PLACE, output, length, how.type, how.op, comm(), next_request()),
+            "MPI_Iallreduce");
       } else {
         check(MPI_Ireduce(gets_result ? MPI_IN_PLACE : input, gets_result ? output : nullptr,
-                          length, datatype, native_op(op), root, comm(), next_request()),
+                          length, how.type, how.op, root, comm(), next_request()),
               "MPI_Ireduce");
       }
     });
@@ -139,45 +156,101 @@ class transfers {
   static constexpr std::size_t max_chunk_size = std::size_t{1} << 30;
 
  private:
+  struct arithmetic {
+    MPI_Datatype type;
+    MPI_Op op;
+    std::size_t element_size;
+  };
+
+  static constexpr std::size_t least_ring_share = 8 << 10;
+
   static int count_of(const_bytes part) { return static_cast<int>(part.size()); }
 
-  MPI_Request* next_request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
+  [[nodiscard]] int rank_at(int distance) const {
+    return (post_.rank() + post_.size() + distance) % post_.size();
+  }
 
-  void send(const_bytes part, int rank) {
-    if (!part.empty()) {
+  /// Libraries tune their blocking allreduce, which cannot be watched, and not the other: Open
+  /// MPI's takes twice as long. This is what the blocking ones do for long arrays.
+  void allreduce_in_a_ring(const_bytes input, mutable_bytes output, const arithmetic& how) {
+    const std::size_t share =
+        round_up(divide_up(input.size(), static_cast<std::size_t>(post_.size())), cache_line);
+    const auto share_of = [&](auto array, int distance) {
+      return window(array, static_cast<std::size_t>(rank_at(distance)) * share, share);
+    };
+    const auto pass_on = [&](const_bytes outgoing, mutable_bytes incoming) {
+      complete([&] {
+        receive(incoming, rank_at(-1));
+        send(outgoing, rank_at(1));
+      });
+    };
+    const bool in_place = input.data() == output.data();
+    std::byte* const spare = in_place ? spare_.reserve(share) : nullptr;
+    for (int turn = 0; turn + 1 < post_.size(); ++turn) {
+      const mutable_bytes sum = share_of(output, -turn - 1);
+      pass_on(share_of(turn == 0 ? input : const_bytes(output), -turn),
+              in_place ? mutable_bytes(spare, sum.size()) : sum);
+      const std::byte* const term = in_place ? spare : share_of(input, -turn - 1).data();
+      const auto count = static_cast<int>(sum.size() / how.element_size);
+      check(count != 0 ? MPI_Reduce_local(term, sum.data(), count, how.type, how.op) : MPI_SUCCESS,
+            "MPI_Reduce_local");
+    }
+    for (int turn = 0; turn + 1 < post_.size(); ++turn) {
+      pass_on(share_of(output, 1 - turn), share_of(output, -turn));
+    }
+  }
+
+  MPI_Request* next_request() {
+    ++steps_.back();
+    return &requests_.emplace_back(MPI_REQUEST_NULL);
+  }
+
+  void send(const_bytes all, int rank) {
+    for (std::size_t first = 0; first < all.size(); first += chunk_size_) {
+      const const_bytes part = window(all, first, chunk_size_);
       check(MPI_Isend(part.data(), count_of(part), MPI_BYTE, rank, 0, comm(), next_request()),
             "MPI_Isend");
     }
   }
 
-  void receive(mutable_bytes part, int rank) {
-    if (!part.empty()) {
+  void receive(mutable_bytes all, int rank) {
+    for (std::size_t first = 0; first < all.size(); first += chunk_size_) {
+      const mutable_bytes part = window(all, first, chunk_size_);
       check(MPI_Irecv(part.data(), count_of(part), MPI_BYTE, rank, 0, comm(), next_request()),
             "MPI_Irecv");
     }
   }
 
-  /// Runs one step. MPI cannot cancel a collective, and an exception would hand the caller memory
-  /// that MPI may still write to. So a step that cannot finish ends the job, saying why.
-  template <class Start>
-  void complete(Start start) {
-    requests_.clear();
+  /// MPI cannot cancel a transfer, and an exception would hand the caller memory that MPI may still
+  /// write to. So a step that cannot finish ends the job, saying why.
+  template <class Attempt>
+  void or_end_the_job(Attempt attempt) {
     try {
-      start();
-      await_requests();
+      attempt();
     } catch (const error& cause) {
       watch_.log(log_level::error,
                  concat({cause.what(), " (MPI cannot cancel a transfer, so the job ends here)"}));
       MPI_Abort(comm(), 1);
       throw;
     }
-    post_.finish_step();
   }
 
-  void await_requests() {
+  template <class Start>
+  void begin(Start start) {
+    steps_.push_back(0);
+    or_end_the_job(start);
+  }
+
+  template <class Start>
+  void complete(Start start) {
+    begin(start);
+    finish_oldest();
+  }
+
+  void await_requests(int count) {
     const auto all_done = [&] {
       int done = 0;
-      const auto count = static_cast<int>(requests_.size());
+
       check(MPI_Testall(count, requests_.data(), &done, MPI_STATUSES_IGNORE), "MPI_Testall");
       return done != 0;
     };
@@ -195,10 +268,12 @@ class transfers {
   }
 
   comm_handle comm_;
-  post& post_;
+  mesh::post<wire>& post_;
   const watchdog& watch_;
   std::size_t chunk_size_;
-  std::vector<MPI_Request> requests_;
+  std::vector<MPI_Request> requests_;  // Of the steps under way, oldest first.
+  std::vector<int> steps_;             // How many each has.
+  scratch_buffer spare_;
   std::vector<int> counts_;
   std::vector<int> displacements_;
 };

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -38,7 +39,8 @@ struct alignas(interference_size) mailbox {
   std::array<std::byte, max_message_size> bytes;
 };
 
-/// The start of each rank's part of the region. Only that rank writes it, `awaited` aside.
+/// The start of each rank's part of the region. Only that rank writes it, but for `awaited` and
+/// `ballot`.
 struct rank_state {
   enum status_code : std::uint8_t { present, left, failed };
 
@@ -50,6 +52,8 @@ struct rank_state {
   alignas(interference_size) counter consumed;  ///< Chunks it has dealt with in the others' slots.
 
   alignas(interference_size) std::atomic<std::uint32_t> status;
+  std::atomic<bool> retired;          ///< It has let go of the team, and will not call shrink().
+  std::atomic<std::uint32_t> ballot;  ///< See `agreement`.
   pid_t pid;
   std::uint64_t token;  ///< Random; rank 0's names the team.
   cpu_set cpus;
@@ -79,6 +83,14 @@ class team {
     first_part_ = region_.part(0);
   }
 
+  team(const team&) = delete;
+  team& operator=(const team&) = delete;
+
+  ~team() { state(rank_).retired.store(true); }
+
+  /// See backend_context::rank_names.
+  void set_names(std::span<const int> names) { names_ = names; }
+
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
@@ -103,11 +115,12 @@ class team {
     return all.count() < size_;
   }
 
+  /// By their names.
   [[nodiscard, gnu::cold]] std::vector<int> ranks_where(rank_predicate holds) const {
     std::vector<int> ranks;
     for (int rank = 0; rank < size_; ++rank) {
       if (holds(rank)) {
-        ranks.push_back(rank);
+        ranks.push_back(name_of(rank));
       }
     }
     return ranks;
@@ -168,6 +181,16 @@ class team {
     }
   }
 
+  /// Whether a rank has died, or destroyed its communicator.
+  [[nodiscard]] bool has_retired(int rank) const {
+    const bool is_held = life_sign::is_held(region_.file, rank);
+    bool has_dropped_signs = false;  // See process_has_left().
+    for (int other = 0; other < size_; ++other) {
+      has_dropped_signs |= state(other).pid == state(rank).pid && state(other).retired.load();
+    }
+    return state(rank).retired.load() || (!is_held && !has_dropped_signs);
+  }
+
   [[gnu::cold]] void leave(const failure* notice) const {
     rank_state& own = state(rank_);
     if (notice != nullptr) {
@@ -183,6 +206,10 @@ class team {
 
  private:
   static constexpr std::size_t slots_offset = round_up(sizeof(rank_state), 4096);
+
+  [[nodiscard]] int name_of(int rank) const {
+    return names_.empty() ? rank : names_[static_cast<std::size_t>(rank)];
+  }
 
   [[nodiscard]] std::byte* part(int rank) const {
     return first_part_ + static_cast<std::size_t>(rank) * region_.part_size;
@@ -243,19 +270,21 @@ class team {
 
   [[noreturn, gnu::cold]] void raise_loss_of(int rank) const {
     const rank_state& lost = state(rank);
+    const int name = name_of(rank);
     const std::uint32_t status = lost.status.load();
     if (status == rank_state::failed) {
       record_reader notice({lost.notice.data(), lost.notice_size});
       read_failure(notice).raise();
     }
     if (status == rank_state::left) {
-      rank_left(rank).raise();
+      rank_left(name).raise();
     }
-    raise_peer_error(rank, {"rank ", rank, " (process ", lost.pid, ") died"});
+    raise_peer_error(name, {"rank ", name, " (process ", lost.pid, ") died"});
   }
 
   int rank_;
   int size_;
+  std::span<const int> names_;
   region region_;
   std::byte* first_part_ = nullptr;
   std::atomic<clock::time_point> next_roll_call_{};

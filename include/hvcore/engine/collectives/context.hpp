@@ -7,9 +7,9 @@
 #include <exception>
 #include <span>
 
+#include <hvcore/backends/transport.hpp>
 #include <hvcore/engine/call.hpp>
 #include <hvcore/engine/operation.hpp>
-#include <hvcore/engine/transport.hpp>
 #include <hvcore/negotiation/mismatch.hpp>
 #include <hvcore/spaces/host_workspace.hpp>
 #include <hvcore/support/lean_vector.hpp>

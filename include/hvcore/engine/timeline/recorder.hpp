@@ -18,9 +18,11 @@ namespace hvcore::detail {
 struct lineage {
   std::shared_ptr<trace_file> file{new trace_file};
   std::vector<int> root_ranks{};  ///< By rank: its rank in the first ancestor. Empty in that one.
+  std::vector<int> parent_ranks{};
 
   [[nodiscard]] int root_rank(int rank) const {
-    return root_ranks.empty() ? rank : root_ranks[static_cast<std::size_t>(rank)];
+    const auto index = static_cast<std::size_t>(rank);
+    return index < root_ranks.size() ? root_ranks[index] : rank;
   }
 };
 

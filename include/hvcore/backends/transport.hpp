@@ -79,7 +79,29 @@ class transport_for final : public transport {
     backend_.alltoall(sends, receives, largest);
   }
 
-  [[nodiscard]] bool reduces_segments() const override { return segment_reducing_backend<Backend>; }
+  void start_alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
+                      [[maybe_unused]] std::size_t largest) override {
+    if constexpr (overlapping_backend<Backend>) {
+      backend_.start_alltoall(sends, receives);
+    } else {
+      alltoall(sends, receives, largest);
+    }
+  }
+
+  void finish_alltoall() override {
+    if constexpr (overlapping_backend<Backend>) {
+      backend_.finish_alltoall();
+    }
+  }
+
+  [[nodiscard]] bool reduces_segments() const override {
+    // A backend that is chosen at run time knows only then.
+    if constexpr (requires { backend_.reduces_segments(); }) {
+      return backend_.reduces_segments();
+    } else {
+      return segment_reducing_backend<Backend>;
+    }
+  }
 
   void allreduce(const reduction& how, std::span<const segment> segments) override {
     if constexpr (segment_reducing_backend<Backend>) {

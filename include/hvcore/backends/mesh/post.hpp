@@ -1,0 +1,157 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <optional>
+#include <span>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <hvcore/backends/mesh/wire.hpp>
+
+namespace hvcore::detail::mesh {
+
+/// Carries control messages between partners, and the rare notices that go to every rank.
+///
+/// All ranks count the same steps, one for each exchange or transfer. A notice names the step at
+/// which its sender stood, so that it does not fail a step that the sender saw through.
+template <wire Wire>
+class post {
+ public:
+  explicit post(Wire& line)
+      : wire_(line), rank_(line.rank()), seen_at_(static_cast<std::size_t>(line.size()), 0) {}
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(seen_at_.size()); }
+
+  [[nodiscard]] std::vector<int> others() const {
+    std::vector<int> ranks(seen_at_.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    std::erase(ranks, rank_);
+    return ranks;
+  }
+
+  void finish_step() { ++step_; }
+
+  void send(const_bytes message, int partner) {
+    wire_.send(partner, letter_kind::control, message);
+  }
+  [[nodiscard]] bool has_dispatched() { return wire_.has_dispatched(); }
+  [[nodiscard]] bool has_mail() { return wire_.has_mail() || !departed_.empty(); }
+
+  /// The next control message from `partner`, if it has come. Throws if it never will.
+  std::optional<const_bytes> try_receive(int partner) {
+    while (const std::optional<letter> next = wire_.receive(partner)) {
+      if (next->kind == letter_kind::control) {
+        return next->body;
+      }
+      read(*next);
+    }
+    if (std::ranges::find(departed_, partner) != departed_.end()) {
+      raise_departure_of(partner);
+    }
+    return std::nullopt;
+  }
+
+  /// For a rank that has said goodbye and is needed.
+  [[noreturn, gnu::cold]] void raise_departure_of(int rank) {
+    check_notices();
+    heard_.value_or(rank_left(rank)).raise();
+  }
+
+  /// Throws if a rank has given up on the current step.
+  void check_notices() {
+    while (const std::optional<letter> next = wire_.receive_notice()) {
+      read(*next);
+    }
+    if (heard_ && heard_at_ <= step_) {
+      heard_->raise();
+    }
+  }
+
+  /// Call while waiting in a step: if another rank wants to know who is here, says so.
+  void answer_roll_call() {
+    if (roll_call_at_ == step_) {
+      announce_presence();
+    }
+  }
+
+  /// The ranks that do not answer at the current step. This takes a moment, and a message from
+  /// each rank to every other, which only a stall justifies.
+  [[gnu::cold]] std::vector<int> call_roll() {
+    announce_presence();
+    for (int turn = 0; turn < 100; ++turn) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      check_notices();
+    }
+    std::vector<int> absent;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (seen_at_[static_cast<std::size_t>(rank)] != step_) {
+        absent.push_back(rank);
+      }
+    }
+    return absent;
+  }
+
+  /// The last call. Tells the others of `notice`, if any, and says goodbye to `partners`.
+  [[gnu::cold]] void leave(const failure* notice, const std::vector<int>& partners) {
+    if (notice != nullptr) {
+      // Even a notice that all were sent goes to the partners, or the goodbye might overtake it.
+      notify(heard_ ? partners : others(), failure_record(*notice, longest_notice));
+    }
+    for (const int partner : partners) {
+      wire_.send(partner, letter_kind::goodbye, {});
+    }
+  }
+
+ private:
+  /// Short enough to be sent eagerly, without any help from a sender that may be gone.
+  static constexpr std::size_t longest_notice = 3000;
+
+  /// A notice is a step, then a failure or, to say "I am here", nothing.
+  [[gnu::cold]] void read(const letter& next) {
+    if (next.kind == letter_kind::goodbye) {
+      departed_.push_back(next.sender);
+      return;
+    }
+    record_reader record(text_in(next.body));
+    const auto step = record.read_value<std::uint64_t>();
+    if (record.empty()) {
+      seen_at_[static_cast<std::size_t>(next.sender)] = step;
+      roll_call_at_ = std::max(roll_call_at_, step);
+    } else if (!heard_ || step < heard_at_) {
+      heard_ = read_failure(record);
+      heard_at_ = step;
+    }
+  }
+
+  [[gnu::cold]] void announce_presence() {
+    if (std::exchange(seen_at_[static_cast<std::size_t>(rank_)], step_) != step_) {
+      notify(others(), {});
+    }
+  }
+
+  [[gnu::cold]] void notify(const std::vector<int>& ranks, std::string_view body) {
+    text record;
+    write_value(record, step_);
+    record += body;
+    for (const int rank : ranks) {
+      wire_.send(rank, letter_kind::notice, bytes_in(record));
+    }
+  }
+
+  Wire& wire_;
+  int rank_;
+  std::uint64_t step_ = 1;
+  std::vector<std::uint64_t> seen_at_;  // By rank: the last step at which it said it was there.
+  std::uint64_t roll_call_at_ = 0;
+  std::optional<failure> heard_;
+  std::uint64_t heard_at_ = 0;
+  std::vector<int> departed_;
+};
+
+}  // namespace hvcore::detail::mesh
