@@ -2,6 +2,7 @@
 
 option(HVCORE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 option(HVCORE_USE_MPI "Build the programs that need MPI, if it is found" ON)
+option(HVCORE_USE_GLOO "Build the programs that need Gloo, if it is found" ON)
 option(HVCORE_USE_CUDA "Build the GPU programs with nvcc, not against the stand-in" OFF)
 set(HVCORE_SANITIZERS "" CACHE STRING "Passed to -fsanitize=")
 
@@ -24,12 +25,20 @@ elseif(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O2)  # What the documented figures use.
 endif()
 
-if(HVCORE_USE_MPI)
-  hvcore_provide_component(mpi problem)
-  if(problem)
-    message(STATUS "Leaving out the programs that need MPI. ${problem}")
+# Whatever there is for any_backend to choose from.
+add_library(every_backend INTERFACE)
+target_link_libraries(every_backend INTERFACE hvcore::hvcore)
+foreach(library MPI GLOO)
+  if(HVCORE_USE_${library})
+    string(TOLOWER ${library} component)
+    hvcore_provide_component(${component} problem)
+    if(problem)
+      message(STATUS "Leaving out some programs: ${problem}")
+    else()
+      target_link_libraries(every_backend INTERFACE hvcore::${component})
+    endif()
   endif()
-endif()
+endforeach()
 
 if(HVCORE_USE_CUDA)
   hvcore_provide_component(nccl problem)

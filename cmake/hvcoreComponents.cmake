@@ -1,17 +1,31 @@
 # The optional components. The installed package and a source build both use this file, so they
 # offer the same targets, and an installed package does not depend on what its builder had.
 #
-# Each hvcore_locate_<component> sets `libraries` and `includes`, or `advice` for the user.
+# Each hvcore_locate_<component> sets `libraries`, `includes` and `definitions`, or `advice` for the
+# user.
 
 macro(hvcore_locate_mpi)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI 3.1 QUIET COMPONENTS CXX)
   if(MPI_CXX_FOUND)
     set(libraries hvcore::hvcore MPI::MPI_CXX)
+    set(definitions HVCORE_WITH_MPI)
   else()
     string(CONCAT advice
       "needs MPI 3.1 or later, and none was found. Install one (Debian and Ubuntu: "
       "libopenmpi-dev), or set MPI_HOME to its prefix or MPI_CXX_COMPILER to its mpicxx.")
+  endif()
+endmacro()
+
+macro(hvcore_locate_gloo)
+  find_package(Gloo QUIET CONFIG)
+  if(Gloo_FOUND)
+    set(libraries hvcore::hvcore gloo)
+    set(definitions HVCORE_WITH_GLOO)
+  else()
+    string(CONCAT advice
+      "needs Gloo, and none was found. Install it (Debian and Ubuntu: libgloo-dev), or set "
+      "Gloo_ROOT to its prefix.")
   endif()
 endmacro()
 
@@ -58,13 +72,15 @@ function(hvcore_provide_component component problem)
     return()
   endif()
   if(NOT COMMAND hvcore_locate_${component})
-    set(${problem} "hvcore has no component '${component}'. The components are: mpi, cuda, nccl."
+    set(${problem}
+      "hvcore has no component '${component}'. The components are: mpi, gloo, cuda, nccl."
       PARENT_SCOPE)
     return()
   endif()
 
   set(advice "")
   set(includes "")
+  set(definitions "")
   cmake_language(CALL hvcore_locate_${component})
   if(advice)
     set(${problem} "hvcore's component '${component}' ${advice}" PARENT_SCOPE)
@@ -84,4 +100,5 @@ function(hvcore_provide_component component problem)
   endif()
   target_link_libraries(${target} INTERFACE ${libraries})
   target_include_directories(${target} SYSTEM INTERFACE ${includes})
+  target_compile_definitions(${target} INTERFACE ${definitions})
 endfunction()

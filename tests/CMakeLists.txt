@@ -44,6 +44,9 @@ function(add_timed_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT ${default_timeout} ${given_PROPERTIES})
 endfunction()
 
+set(on_hosts ${PROJECT_SOURCE_DIR}/scripts/on-hosts)
+set(on_hosts_properties RUN_SERIAL TRUE SKIP_RETURN_CODE 77)
+
 if(TARGET hvcore::mpi)
   # Open MPI otherwise refuses root, and more ranks than cores.
   set(launch_mpi ${CMAKE_COMMAND} -E env
@@ -59,6 +62,9 @@ endif()
 add_subdirectory(conformance)
 add_subdirectory(unit)
 add_subdirectory(ranks)
+if(TARGET hvcore::gloo)
+  add_subdirectory(hosts)
+endif()
 if(TARGET fashion_mnist)
   add_subdirectory(examples)
 endif()

@@ -2,11 +2,7 @@ hvcore_find_or_return(Eigen3 "the Fashion-MNIST trainer" NO_MODULE)
 hvcore_find_or_return(ZLIB "the Fashion-MNIST trainer")
 
 add_library(fashion_mnist_common INTERFACE)
-target_link_libraries(fashion_mnist_common INTERFACE hvcore::hvcore ZLIB::ZLIB)
-if(TARGET hvcore::mpi)
-  target_link_libraries(fashion_mnist_common INTERFACE hvcore::mpi)
-  target_compile_definitions(fashion_mnist_common INTERFACE FASHION_MNIST_WITH_MPI)
-endif()
+target_link_libraries(fashion_mnist_common INTERFACE every_backend ZLIB::ZLIB)
 
 add_executable(fashion_mnist main.cpp)
 target_link_libraries(fashion_mnist PRIVATE fashion_mnist_common Eigen3::Eigen)

@@ -21,6 +21,11 @@ inline constexpr std::array<std::size_t, 4> layer_widths{pixels, 256, 128, class
 inline constexpr std::size_t depth = layer_widths.size() - 1;
 inline constexpr float momentum = 0.9F;
 
+/// Of each layer's weight and bias in turn: columns, then rows.
+inline hvcore::shape extents_of(std::size_t index) {
+  return {index % 2 == 0 ? layer_widths[index / 2] : 1, layer_widths[index / 2 + 1]};
+}
+
 template <class Space>
 struct parameter {
   std::string name;
@@ -54,11 +59,6 @@ class parameter_set {
   }
 
  private:
-  /// Columns, then rows.
-  static hvcore::shape extents_of(std::size_t index) {
-    return {index % 2 == 0 ? layer_widths[index / 2] : 1, layer_widths[index / 2 + 1]};
-  }
-
   hvcore::fusion_buffer<Space> buffer_;
   std::vector<parameter<Space>> all_;
 };

@@ -13,17 +13,18 @@
 namespace fashion {
 
 inline constexpr const char* usage = R"(usage: fashion_mnist [OPTION]...
-  --ranks N    start N ranks on this host; otherwise join the launcher's, or run alone
-  --mpi        communicate over MPI instead of shared memory (under mpirun)
-  --data DIR   where the four data files are, gzipped or not
-  --epochs N   passes over the data (5)
-  --batch N    examples in a step, over all ranks (120)
-  --steps N    stop after N steps, and print the loss of each)";
+  --ranks N          start N ranks on this host; otherwise join the launcher's, or run alone
+  --data DIR         where the four data files are, gzipped or not
+  --checkpoints DIR  save progress there, and resume from it
+  --epochs N         passes over the data (5)
+  --batch N          examples in a step, over all ranks (120)
+  --steps N          stop after N steps, and print the loss of each
+If a rank is lost the others carry on, unless mpirun started them.)";
 
 struct options {
   std::filesystem::path data = "/usr/share/datasets/fashion-mnist";
+  std::filesystem::path checkpoints;
   int ranks = 0;
-  bool mpi = false;
   bool help = false;
   int epochs = 5;
   int batch = 120;
@@ -41,7 +42,7 @@ inline int positive_number(const std::string& flag, std::string_view text) {
 
 inline options parse_options(int argc, char** argv) {
   constexpr std::array<::option, 8> known{{{"ranks", required_argument, nullptr, 'r'},
-                                           {"mpi", no_argument, nullptr, 'm'},
+                                           {"checkpoints", required_argument, nullptr, 'c'},
                                            {"data", required_argument, nullptr, 'd'},
                                            {"epochs", required_argument, nullptr, 'e'},
                                            {"batch", required_argument, nullptr, 'b'},
@@ -54,8 +55,8 @@ inline options parse_options(int argc, char** argv) {
       case 'r':
         chosen.ranks = positive_number("--ranks", optarg);
         break;
-      case 'm':
-        chosen.mpi = true;
+      case 'c':
+        chosen.checkpoints = optarg;
         break;
       case 'd':
         chosen.data = optarg;
@@ -79,9 +80,6 @@ inline options parse_options(int argc, char** argv) {
   if (optind != argc) {
     throw std::invalid_argument("unexpected argument '" + std::string(argv[optind]) + "'\n" +
                                 usage);
-  }
-  if (chosen.mpi && chosen.ranks != 0) {
-    throw std::invalid_argument("with --mpi, mpirun starts the ranks; leave out --ranks");
   }
   return chosen;
 }

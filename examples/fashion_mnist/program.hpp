@@ -2,13 +2,9 @@
 
 #include <cstdio>
 #include <exception>
-#include <stdexcept>
 
-#include <hvcore/hvcore.hpp>
-
-#if defined(FASHION_MNIST_WITH_MPI)
-#include <hvcore/backends/mpi.hpp>
-#endif
+#include <hvcore/backends/any.hpp>
+#include <hvcore/elastic.hpp>
 
 #include "trainer.hpp"
 
@@ -26,15 +22,9 @@ int run_program(int argc, char** argv, Body body) try {
   const auto run_rank = [&](auto&& comm) { body(comm, work); };
 
   if (chosen.ranks != 0) {
-    hvcore::spawn(chosen.ranks, run_rank);
-  } else if (!chosen.mpi) {
-    run_rank(hvcore::communicator<hvcore::shm_backend>());
+    hvcore::spawn(chosen.ranks, run_rank, {}, {.max_losses = chosen.ranks - 1, .replace = false});
   } else {
-#if defined(FASHION_MNIST_WITH_MPI)
-    run_rank(hvcore::communicator<hvcore::mpi_backend>());
-#else
-    throw std::invalid_argument("--mpi: this program was built without MPI");
-#endif
+    run_rank(hvcore::communicator<hvcore::any_backend>());
   }
   return 0;
 } catch (const std::exception& problem) {

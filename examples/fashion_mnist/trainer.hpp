@@ -1,8 +1,9 @@
 // Data-parallel training. Every rank shuffles alike and takes its share of each batch, so any
-// number of ranks computes the same step.
+// number of ranks computes the same step, and the survivors of a loss can simply repeat it.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <numeric>
@@ -13,8 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include <hvcore/communicator.hpp>
+#include <hvcore/elastic.hpp>
 
+#include "checkpoint.hpp"
 #include "dataset.hpp"
 #include "model.hpp"
 #include "options.hpp"
@@ -27,15 +29,15 @@ struct job {
   dataset test;
 };
 
+/// Goes on from a checkpoint, for as long as one communicator lasts.
 template <network Network, class Communicator>
 class trainer {
  public:
-  explicit trainer(Communicator& comm) : comm_(comm), parameters_(comm), model_(parameters_) {
-    std::mt19937 random(static_cast<unsigned>(comm.rank()));
-    for (std::size_t layer = 0; layer < depth; ++layer) {
-      const auto& weight = parameters_.weight(layer);
-      model_.write(weight.value, initial_weights(layer, random));
-      comm_.broadcast(weight.value, {.name = weight.name, .root = 0, .stream = model_.stream()});
+  trainer(Communicator& comm, checkpoint& last)
+      : comm_(comm), last_(last), done_(last.done), parameters_(comm), model_(parameters_) {
+    for (std::size_t index = 0; const auto& each : parameters_.all()) {
+      model_.write(each.value, last.values[index]);
+      model_.write(each.velocity, last.velocities[index++]);
     }
   }
 
@@ -45,53 +47,80 @@ class trainer {
     const std::size_t planned = steps_per_epoch * chosen.epochs;
     const std::size_t steps = chosen.steps != 0 ? chosen.steps : planned;
     const std::size_t report_every = chosen.steps != 0 ? 1 : 100;
-    say("Training on %zu images with %d rank(s)\n", training.size(), comm_.size());
+    say("Training on %zu images with %d rank(s), after %zu steps\n", training.size(), comm_.size(),
+        done_.steps);
 
-    std::vector<std::size_t> order = in_order(training);
-    std::mt19937 random(1);  // NOLINT(cert-msc*): every rank must shuffle alike.
-    const auto start = std::chrono::steady_clock::now();
-    double recent_loss = 0;
-    for (std::size_t step = 0; step < steps; ++step) {
-      const std::size_t place = step % steps_per_epoch;
-      if (place == 0) {
-        std::shuffle(order.begin(), order.end(), random);
+    std::vector<std::size_t> order;
+    while (done_.steps < steps) {
+      const std::size_t epoch = done_.steps / steps_per_epoch;
+      const std::size_t place = done_.steps % steps_per_epoch;
+      if (place == 0 || order.empty()) {
+        order = in_order(training);
+        std::shuffle(order.begin(), order.end(), std::mt19937(static_cast<unsigned>(epoch + 1)));
       }
-      const float progress =
-          static_cast<float>(step) / static_cast<float>(std::max(steps, planned));
-      recent_loss += run_step(training, std::span(order).subspan(place * batch, batch),
-                              0.05F * (1 - progress));
-      if ((step + 1) % report_every == 0) {
-        say("  step %5zu of %zu: loss %.6f\n", step + 1, steps,
-            std::exchange(recent_loss, 0) / static_cast<double>(report_every));
+      const float share_done =
+          static_cast<float>(done_.steps) / static_cast<float>(std::max(steps, planned));
+      run_step(training, std::span(order).subspan(place * batch, batch), 0.05F * (1 - share_done));
+      if (done_.steps % report_every == 0) {
+        say("  step %5zu of %zu: loss %.6f\n", done_.steps, steps,
+            std::exchange(done_.recent_loss, 0) / static_cast<double>(report_every * batch));
       }
-      if (place + 1 == steps_per_epoch || step + 1 == steps) {
-        const double accuracy = accuracy_on(test);
-        const hvcore::seconds elapsed = std::chrono::steady_clock::now() - start;
-        say("Epoch %zu: test accuracy %.2f%% after %.1f s\n", step / steps_per_epoch + 1,
-            100 * accuracy, elapsed.count());
+      if (place + 1 == steps_per_epoch || done_.steps == steps) {
+        end_epoch(epoch, std::span(order).first((place + 1) * batch), test);
+      }
+      if (done_.steps % commit_every == 0) {
+        commit();
       }
     }
     check_replicas();
   }
 
  private:
-  /// Returns the batch's mean loss.
-  double run_step(const dataset& data, std::span<const std::size_t> batch, float learning_rate) {
+  static constexpr std::size_t commit_every = 50;
+
+  void run_step(const dataset& data, std::span<const std::size_t> batch, float learning_rate) {
     const double per_example = 1 / static_cast<double>(batch.size());
-    double loss = model_.forward(data, own_share(batch)).loss;
+    const std::span<const std::size_t> own = own_share(batch);
+    std::array totals{model_.forward(data, own).loss, fingerprint_of(own)};
 
     // Each gradient is on its way while backpropagation computes the next.
     std::vector<hvcore::request> requests;
-    const auto submit = [&](const auto& tensor, const std::string& name) {
+    requests.push_back(comm_.allreduce_async(hvcore::tensor_view(totals), {.name = "totals"}));
+    model_.backward([&](const auto& ready) {
       requests.push_back(comm_.allreduce_async(
-          tensor, {.name = name, .postscale = per_example, .stream = model_.stream()}));
-    };
-    submit(hvcore::tensor_view(&loss, {}), "loss");
-    model_.backward([&](const auto& done) { submit(done.gradient, done.name); });
+          ready.gradient,
+          {.name = ready.name, .postscale = per_example, .stream = model_.stream()}));
+    });
     hvcore::wait_all(requests, model_.stream());
 
     model_.update(learning_rate);
-    return loss;
+    ++done_.steps;
+    done_.recent_loss += totals[0];
+    done_.fingerprint += totals[1];
+  }
+
+  void end_epoch(std::size_t epoch, std::span<const std::size_t> examples, const dataset& test) {
+    if (std::exchange(done_.fingerprint, 0) != fingerprint_of(examples)) {
+      throw std::logic_error("an image was skipped or repeated");
+    }
+    const double accuracy = accuracy_on(test);
+    const hvcore::seconds elapsed = std::chrono::steady_clock::now() - last_.started;
+    say("Epoch %zu: test accuracy %.2f%% after %.1f s, each of %zu images once\n", epoch + 1,
+        100 * accuracy, elapsed.count(), examples.size());
+  }
+
+  /// Adds up exactly, however the examples are shared out.
+  static double fingerprint_of(std::span<const std::size_t> examples) {
+    return static_cast<double>(std::accumulate(examples.begin(), examples.end(), examples.size()));
+  }
+
+  void commit() {
+    last_.done = done_;
+    for (std::size_t index = 0; const auto& each : parameters_.all()) {
+      std::ranges::copy(model_.read(each.value), last_.values[index].begin());
+      std::ranges::copy(model_.read(each.velocity), last_.velocities[index++].begin());
+    }
+    last_.state.commit();
   }
 
   double accuracy_on(const dataset& data) {
@@ -133,13 +162,18 @@ class trainer {
   }
 
   Communicator& comm_;
+  checkpoint& last_;
+  progress done_;
   parameter_set<typename Network::space> parameters_;
   Network model_;
 };
 
 template <network Network, class Communicator>
 void train(Communicator& comm, const job& work) {
-  trainer<Network, Communicator>(comm).train(work.training, work.test, work.chosen);
+  checkpoint last(work.chosen.checkpoints);
+  hvcore::run_elastic(comm, last.state, [&](Communicator& current) {
+    trainer<Network, Communicator>(current, last).train(work.training, work.test, work.chosen);
+  });
 }
 
 }  // namespace fashion

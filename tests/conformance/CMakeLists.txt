@@ -4,10 +4,10 @@ target_link_libraries(conformance_shm PRIVATE test_support)
 target_link_libraries(conformance_minimal PRIVATE test_support)
 target_compile_options(conformance_minimal PRIVATE -O1)
 
-if(TARGET hvcore::mpi)
-  add_executable(conformance_mpi on_mpi.cpp)
-  target_link_libraries(conformance_mpi PRIVATE test_support hvcore::mpi)
-endif()
+add_executable(conformance_any on_any.cpp)
+target_link_libraries(conformance_any PRIVATE test_support every_backend)
+target_compile_options(conformance_any PRIVATE -O1)
+set(any $<TARGET_FILE:conformance_any>)
 
 # ThreadSanitizer sees the protocol only between threads.
 if(HVCORE_SANITIZERS MATCHES thread)
@@ -21,8 +21,35 @@ foreach(ranks 1 2 3 4 7)
     PROPERTIES RUN_SERIAL TRUE)
   if(TARGET hvcore::mpi)
     add_timed_test(conformance.mpi.${ranks}
-      COMMAND ${launch_mpi} ${ranks} $<TARGET_FILE:conformance_mpi>
-      PROPERTIES RUN_SERIAL TRUE LABELS mpi)
+      COMMAND ${launch_mpi} ${ranks} ${any} suite
+      PROPERTIES RUN_SERIAL TRUE LABELS mpi ENVIRONMENT HVCORE_BACKEND=mpi)
   endif()
 endforeach()
 add_timed_test(conformance.minimal.3 COMMAND conformance_minimal 3 PROPERTIES RUN_SERIAL TRUE)
+
+# LAYOUT gives the host of each rank.
+function(add_test_on_hosts part backend layout)
+  if(backend MATCHES mpi)
+    set(launcher --mpirun)
+  endif()
+  add_timed_test(conformance.${part}.${backend}.${layout}
+    COMMAND ${on_hosts} --ranks ${layout} ${launcher} ${any} ${part}
+    PROPERTIES ${on_hosts_properties} ENVIRONMENT HVCORE_BACKEND=${backend} ${ARGN})
+endfunction()
+
+if(TARGET hvcore::gloo)
+  add_timed_test(conformance.gloo.1 COMMAND ${any} suite PROPERTIES ENVIRONMENT HVCORE_BACKEND=gloo)
+  add_test_on_hosts(suite gloo 0011)
+  add_test_on_hosts(suite shm+gloo 0011)
+  add_test_on_hosts(suite shm+gloo 0100)
+  add_test_on_hosts(stalls gloo 001 LABELS long)
+  add_test_on_hosts(stalls shm+gloo 0101 LABELS long)
+  add_test_on_hosts(suite gloo 0001 LABELS long)
+  add_test_on_hosts(suite shm+gloo 00 LABELS long)
+  add_test_on_hosts(suite shm+gloo 0121021 LABELS long)
+endif()
+if(TARGET hvcore::mpi AND MPI_CXX_HEADER_DIR MATCHES openmpi)
+  add_test_on_hosts(suite shm+mpi 0011)
+  add_test_on_hosts(suite shm+mpi 0001 LABELS long)
+  add_test_on_hosts(stalls shm+mpi 0011 LABELS long)
+endif()

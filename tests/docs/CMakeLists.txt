@@ -14,15 +14,15 @@ function(add_whole_file name code)
   if(code MATCHES "backends/(nccl|cuda)")
     set(gpu stand_in)
   endif()
-  if((code MATCHES "backends/mpi" AND NOT TARGET hvcore::mpi) OR (gpu AND NOT TARGET stand_in))
+  if((code MATCHES "backends/mpi" AND NOT TARGET hvcore::mpi) OR
+     (code MATCHES "backends/gloo" AND NOT TARGET hvcore::gloo) OR (gpu AND NOT TARGET stand_in))
     return()
   endif()
   file(CONFIGURE OUTPUT ${name}.cpp CONTENT "@code@" @ONLY)
   add_library(snippet_${name} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
   set_target_properties(snippet_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_compile_options(snippet_${name} PRIVATE -O0)
-  target_link_libraries(snippet_${name}
-    PRIVATE hvcore::hvcore ${gpu} $<TARGET_NAME_IF_EXISTS:hvcore::mpi>)
+  target_link_libraries(snippet_${name} PRIVATE every_backend ${gpu})
 endfunction()
 
 foreach(page IN LISTS pages)

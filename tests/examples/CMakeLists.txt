@@ -11,6 +11,8 @@ function(add_trainer_test check)
 endfunction()
 
 add_trainer_test(accuracy)
+add_trainer_test(lost_rank)
+add_trainer_test(resumed)
 add_trainer_test(same_curve)
 add_trainer_test(data_files)
 if(TARGET hvcore::mpi)

@@ -26,17 +26,31 @@ foreach(run nccl.1 nccl.3 ipc.3 staged.2)
     PROPERTIES ${properties} TIMEOUT 300)
 endforeach()
 
-# A sanitizer has seen both halves of this already.
+function(add_test_under_mpi name ranks program)
+  add_timed_test(gpu.conformance.${name}
+    COMMAND ${launch_mpi} ${ranks} $<TARGET_FILE:${program}> ${ARGN}
+    PROPERTIES ${properties} LABELS long SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
+endfunction()
+
+# A sanitizer has seen both halves of these already.
 if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
-  add_executable(gpu_conformance_mpi conformance_mpi.cu)
-  use_gpu_library(gpu_conformance_mpi)
-  build_for_long_tests(gpu_conformance_mpi)
-  target_link_libraries(gpu_conformance_mpi PRIVATE hvcore::mpi)
-  foreach(link nccl staged)
-    add_timed_test(gpu.conformance.${link}_over_mpi.3
-      COMMAND ${launch_mpi} 3 $<TARGET_FILE:gpu_conformance_mpi> ${link}
-      PROPERTIES ${properties} LABELS long SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
+  foreach(host any hierarchy)
+    add_executable(gpu_conformance_${host} conformance_${host}.cu)
+    use_gpu_library(gpu_conformance_${host})
+    build_for_long_tests(gpu_conformance_${host})
+    target_link_libraries(gpu_conformance_${host} PRIVATE every_backend)
   endforeach()
+  add_test_under_mpi(nccl_over_mpi.3 3 gpu_conformance_any nccl)
+  add_test_under_mpi(staged_over_mpi.3 3 gpu_conformance_any staged)
+  set_tests_properties(gpu.conformance.nccl_over_mpi.3 gpu.conformance.staged_over_mpi.3
+    PROPERTIES ENVIRONMENT HVCORE_BACKEND=mpi)
+  add_test_under_mpi(nccl_within_mpi.2+2 4 gpu_conformance_hierarchy nccl 2)
+  add_test_under_mpi(ipc_within_mpi.2+1 3 gpu_conformance_hierarchy ipc 2)
+  if(TARGET hvcore::gloo)
+    add_timed_test(gpu.conformance.nccl_over_gloo.01
+      COMMAND ${on_hosts} --ranks 01 $<TARGET_FILE:gpu_conformance_any> nccl
+      PROPERTIES ${properties} LABELS long ENVIRONMENT HVCORE_BACKEND=gloo)
+  endif()
 endif()
 
 add_executable(gpu_tests all.cu)

@@ -25,4 +25,5 @@ endfunction()
 
 add_failing_job(rank_dies "ignal 9|SIGKILL")
 add_failing_job(rank_throws "rank 1 gave up|rank 1 left")
+add_failing_job(elastic_rank_throws "rank 1 gave up|rank 1 left")
 add_failing_job(rank_stops "timeout: .* in the middle of a collective.*the job ends here")

@@ -11,7 +11,9 @@
 #include <string>
 #include <vector>
 
+#include <hvcore/backends/hierarchical.hpp>
 #include <hvcore/backends/mpi.hpp>
+#include <hvcore/elastic.hpp>
 #include <hvcore/hvcore.hpp>
 
 #include "conformance/huge.hpp"
@@ -172,6 +174,24 @@ void rank_fails(const std::function<void(communicator&)>& fail) {
   static_cast<void>(comm.allgather(tensor_view(values)));
 }
 
+/// Training that would survive the loss on another backend.
+void elastic_rank_throws() {
+  using hierarchy = hvcore::hierarchical_backend<hvcore::shm_backend, hvcore::mpi_backend>;
+  const int rank = communicator().rank();
+  hvcore::communicator comm(hierarchy(hvcore::mpi_backend(), {.domain = rank / 2}));
+  expect(!comm.can_shrink() && comm.local_size() == 2 - rank / 2);
+  std::vector<float> values(1 << 20, 1);
+  hvcore::elastic_state state;
+  hvcore::run_elastic(comm, state, [&](auto& current) {
+    current.allreduce(tensor_view(values));
+    expect(values == std::vector<float>(1 << 20, 3));
+    if (rank == 1) {
+      fail("rank 1 gave up");
+    }
+    current.allreduce(tensor_view(values));
+  });
+}
+
 void stop_in_mid_transfer(communicator& comm) {
   std::vector<float> values(1 << 20);
   comm.allgather(tensor_view(values), [](const hvcore::shape&) {
@@ -198,6 +218,7 @@ int main(int argc, char** argv) try {
       {"huge", huge},
       {"rank_dies", [] { rank_fails([](communicator&) { std::raise(SIGKILL); }); }},
       {"rank_throws", [] { rank_fails([](communicator&) { fail("rank 1 gave up"); }); }},
+      {"elastic_rank_throws", elastic_rank_throws},
       {"rank_stops", [] { rank_fails(stop_in_mid_transfer); }},
   };
   expect(argc == 2);

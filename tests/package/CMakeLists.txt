@@ -1,6 +1,10 @@
-if(TARGET hvcore::mpi)
-  set(component mpi)
-endif()
+foreach(component mpi gloo)
+  if(TARGET hvcore::${component})
+    list(APPEND components ${component})
+  else()
+    list(APPEND missing ${component})
+  endif()
+endforeach()
 
 set(checks installed fetched vendored all_headers_are_consumed)
 if(HVCORE_USE_CUDA)
@@ -10,22 +14,21 @@ endif()
 foreach(check IN LISTS checks)
   add_timed_test(package.${check}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-package ${check} ${CMAKE_COMMAND}
-            ${CMAKE_CXX_COMPILER} ${component}
+            ${CMAKE_CXX_COMPILER} ${components}
     PROPERTIES TIMEOUT 300)
 endforeach()
 
 # Every header compiles alone.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
   ${PROJECT_SOURCE_DIR}/include/*.hpp)
-if(NOT TARGET hvcore::mpi)
-  list(FILTER headers EXCLUDE REGEX mpi)
-endif()
+foreach(component IN LISTS missing)
+  list(FILTER headers EXCLUDE REGEX ${component})
+endforeach()
 add_library(headers_alone OBJECT)
 build_for_long_tests(headers_alone)
 set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(headers_alone PRIVATE -O0)
-target_link_libraries(headers_alone PRIVATE hvcore::hvcore $<TARGET_NAME_IF_EXISTS:hvcore::mpi>
-  $<TARGET_NAME_IF_EXISTS:stand_in>)
+target_link_libraries(headers_alone PRIVATE every_backend $<TARGET_NAME_IF_EXISTS:stand_in>)
 foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT ${header}.cpp CONTENT "#include <${header}>\n")
   target_sources(headers_alone PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${header}.cpp)

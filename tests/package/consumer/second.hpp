@@ -1,10 +1,8 @@
 // Both translation units include every header, through these two.
 #pragma once
 
+#include <hvcore/backends/any.hpp>
+#include <hvcore/elastic.hpp>
 #include <hvcore/hvcore.hpp>
-
-#if defined(WITH_MPI)
-#include <hvcore/backends/mpi.hpp>
-#endif
 
 int sum_of_ranks(hvcore::communicator<hvcore::shm_backend>& comm);

@@ -174,8 +174,9 @@ class team {
     }
   }
 
-  /// Throws if any rank has died or failed. One that left in good order has done its part.
+  /// Throws if any rank has died or failed by now. One that left in good order has done its part.
   [[gnu::cold]] void check_none_failed() {
+    next_roll_call_.store({}, std::memory_order_relaxed);
     if (const int lost = find_lost([](int) { return false; }); lost >= 0) {
       raise_loss_of(lost);
     }

@@ -1,0 +1,119 @@
+// Going on without a lost rank.
+
+#include <atomic>
+#include <csignal>
+#include <vector>
+
+#include "hosts/support.hpp"
+
+using namespace test;
+
+namespace {
+
+hvcore::config impatient() {
+  return {.timeout = hvcore::seconds(1),
+          .start_timeout = hvcore::seconds(2),
+          .log_level = hvcore::log_level::off};
+}
+
+template <class Comm>
+void expect_survivors(Comm& comm, const std::vector<int>& ranks, int own) {
+  expect(std::ranges::equal(comm.parent_ranks(), ranks));
+  expect(comm.size() == std::ssize(ranks) && ranks[comm.rank()] == own);
+  expect_to_work(comm);
+}
+
+/// Until that fails. A rank may hear of a loss in the last call that the victim made.
+template <class Comm>
+void work_on(Comm& comm, int victim, int signal) {
+  for (int step = 0;; ++step) {
+    if (comm.rank() == victim && step == 2) {
+      std::raise(signal);
+    }
+    expect_to_work(comm);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("the survivors go on, down to the last, though rank 0 is the one lost") {
+  on_each_shrinking_backend([](auto connect) {
+    const auto body = [&](int rank) {
+      auto comm = connect(rank, 4, {});
+      while (comm.size() > 1) {
+        expect_error<hvcore::peer_error>([&] { work_on(comm, 0, SIGKILL); }, {"rank "});
+        const int before = comm.rank();
+        std::vector<int> rest(comm.size() - 1);
+        std::iota(rest.begin(), rest.end(), 1);
+        comm = comm.shrink();
+        expect_survivors(comm, rest, before);
+      }
+    };
+    run_processes(4, body, {0, 1, 2});
+  });
+}
+
+TEST_CASE("a second rank dies during the recovery") {
+  on_each_shrinking_backend([](auto connect) {
+    const auto body = [&](int rank) {
+      auto comm = connect(rank, 4, {});
+      const auto lost = expect_error<hvcore::peer_error>([&] { work_on(comm, 2, SIGKILL); });
+      expect_equal(lost.rank(), 2);
+      if (rank == 0) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        std::raise(SIGKILL);
+      }
+      auto rest = comm.shrink();
+      expect_survivors(rest, {1, 3}, rank);
+    };
+    run_processes(4, body, {0, 2});
+  });
+}
+
+TEST_CASE("a rank that was stopped is left out, and is told so when it wakes") {
+  on_each_shrinking_backend([](auto connect) {
+    const shared<std::atomic<pid_t>> sleeper;
+    run_processes(3, [&](int rank) {
+      auto comm = connect(rank, 3, impatient());
+      if (rank == 1) {
+        *sleeper = ::getpid();
+        expect_error<hvcore::error>([&] { work_on(comm, 1, SIGSTOP); });
+        expect_error<hvcore::timeout_error>([&] { return comm.shrink(); }, {"gone on without it"});
+        return;
+      }
+      expect_error<hvcore::timeout_error>([&] { work_on(comm, 1, SIGSTOP); }, {"rank 1"});
+      auto rest = comm.shrink();
+      expect_survivors(rest, {0, 2}, rank);
+      ::kill(*sleeper, SIGCONT);
+    });
+  });
+}
+
+TEST_CASE("on a network, a minority goes on only if it is allowed to") {
+  const std::string address = free_address();
+  const bool needs_majority = GENERATE(true, false);
+  const auto body = [&](int rank) {
+    hvcore::communicator comm(hvcore::gloo_backend(at_address(address, rank, 2)), impatient());
+    expect_error<hvcore::timeout_error>([&] { work_on(comm, 0, SIGSTOP); });
+    if (needs_majority) {
+      expect_error<hvcore::timeout_error>([&] { return comm.shrink(); },
+                                          {"rank 0 did not answer", "needs_majority"});
+    } else {
+      auto alone = comm.shrink({.needs_majority = false});
+      expect_survivors(alone, {1}, rank);
+    }
+  };
+  run_processes(2, body, {0});
+}
+
+TEST_CASE("a rank may retire from a healthy communicator") {
+  on_each_shrinking_backend([](auto connect) {
+    run_processes(3, [&](int rank) {
+      auto comm = connect(rank, 3, {});
+      if (rank != 1) {
+        auto rest = comm.shrink();
+        expect_survivors(rest, {0, 2}, rank);
+      }
+    });
+  });
+}
