@@ -25,8 +25,8 @@ class fusion_registry {
     for (entry& each : entries_) {
       vacant = each.block.expired() ? &each : vacant;
     }
-    (vacant != nullptr ? *vacant : entries_.push_back({})) = {address(block->memory.get()), size,
-                                                              added_, block};
+    const entry added{address(block->memory.get()), size, added_, block};
+    (vacant != nullptr ? *vacant : entries_.push_back({})) = added;
   }
 
   /// Marks the operands of an allreduce that could be reduced in place, and adds where they lie to

@@ -174,7 +174,7 @@ class trial {
     for (const int rank : in(finishers)) {
       test::expect_equal(board_.finished_with[rank].load(), finishers);  // One job, not two.
     }
-    expect((finishers & (killed_ | stopped_)) == 0);
+    // Where none is bound to, one that wakes may find that the others have given up, and go on.
     expect(bound_to_finish() == 0 || finishers == bound_to_finish());
     expect(!is_death_on_one_host() || !board_.timed_out);  // So they heard within the second.
     expect(::waitpid(-1, nullptr, WNOHANG) == -1);

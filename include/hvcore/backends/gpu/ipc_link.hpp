@@ -112,9 +112,6 @@ class ipc_link final : public device_link {
     fence();
   }
 
-  /// The driver releases a stream that waits for the event of a process that has died.
-  [[nodiscard]] bool spreads_cancellation() const override { return true; }
-
   void close(bool /*drained*/) noexcept override { region_.reset(); }
 
  private:

@@ -44,9 +44,10 @@ struct stages {
   template <class Half>
   void widen_from() {
     constexpr element_type half = element_of<Half>.type;
-    widening = {.from = half, .to = element_type::float32, .codec = &convert_elements<Half, float>};
-    narrowing = {
-        .from = element_type::float32, .to = half, .codec = &convert_elements<float, Half>};
+    widening.from = narrowing.to = half;
+    widening.to = narrowing.from = element_type::float32;
+    widening.codec = &convert_elements<Half, float>;
+    narrowing.codec = &convert_elements<float, Half>;
     inside.element = between.element = element_of<float>;
     inside.kernel = between.kernel = &reduce_elements<float>;
   }

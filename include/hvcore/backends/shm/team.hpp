@@ -174,9 +174,8 @@ class team {
     }
   }
 
-  /// Throws if any rank has died or failed by now. One that left in good order has done its part.
+  /// Throws if any rank has died or failed. One that left in good order has done its part.
   [[gnu::cold]] void check_none_failed() {
-    next_roll_call_.store({}, std::memory_order_relaxed);
     if (const int lost = find_lost([](int) { return false; }); lost >= 0) {
       raise_loss_of(lost);
     }
@@ -243,18 +242,18 @@ class team {
     return lost >= 0 ? lost : find_dead();
   }
 
-  /// Costs a system call for each rank, so it looks only now and then.
+  /// Costs a system call for each rank, so while all live it looks only now and then.
   [[gnu::cold]] int find_dead() {
     const clock::time_point now = clock::now();
     if (now < next_roll_call_.load(std::memory_order_relaxed)) {
       return -1;
     }
-    next_roll_call_.store(now + std::chrono::milliseconds(50), std::memory_order_relaxed);
     for (int rank = 0; rank < size_; ++rank) {
       if (rank != rank_ && !life_sign::is_held(region_.file, rank) && !process_has_left(rank)) {
         return rank;
       }
     }
+    next_roll_call_.store(now + std::chrono::milliseconds(50), std::memory_order_relaxed);
     return -1;
   }
 
