@@ -1,5 +1,5 @@
 // usage: LAUNCHER conformance_any suite|stalls
-// HVCORE_BACKEND names the backend. HVCORE_TEST_LAYOUT, if set, has the host of each rank.
+// HVCORE_BACKEND names the backend. scripts/on-hosts sets HOST_OF_EACH_RANK.
 
 #include <algorithm>
 #include <cstdio>
@@ -15,7 +15,7 @@ namespace {
 using communicator = hvcore::communicator<hvcore::any_backend>;
 
 void check_hosts_were_found(const communicator& comm) {
-  const std::string_view layout = hvcore::detail::variable("HVCORE_TEST_LAYOUT").value();
+  const std::string_view layout = hvcore::detail::variable("HOST_OF_EACH_RANK").value();
   if (!layout.empty()) {
     const std::string_view before = layout.substr(0, comm.rank());
     test::expect_equal(comm.size(), layout.size());

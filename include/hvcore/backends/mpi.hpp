@@ -88,10 +88,7 @@ class mpi_backend {
 
   void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
                 std::size_t /*largest*/) {
-    session_->use([&](parts& mpi) {
-      mpi.data.start_alltoall(sends, receives);
-      mpi.data.finish_oldest();
-    });
+    session_->use([&](parts& mpi) { mpi.data.alltoall(sends, receives); });
   }
 
   void start_alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives) {

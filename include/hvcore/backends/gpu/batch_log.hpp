@@ -35,7 +35,6 @@ class batch_log {
       grow();
     }
     entry& next = at(queued_ + 1);
-
     record(next.end, stream);
     next.kind = kind;
     next.name.assign(name);

@@ -97,13 +97,21 @@ class transfers {
     });
   }
 
-  void start_alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives) {
+  void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives) {
+    start_alltoall(sends, receives, chunk_size_);
+    finish_oldest();
+  }
+
+  /// Over TCP a longer message waits for an answer, which is stuck behind the other side's data,
+  /// and the link falls idle.
+  static constexpr std::size_t longest_eager_message = 60 << 10;
+
+  void start_alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
+                      std::size_t piece = longest_eager_message) {
     begin([&] {
       for (int distance = 1; distance < post_.size(); ++distance) {
-        const int from = rank_at(-distance);
-        const int to = rank_at(distance);
-        receive(receives[static_cast<std::size_t>(from)], from);
-        send(sends[static_cast<std::size_t>(to)], to);
+        swap(sends[static_cast<std::size_t>(rank_at(distance))],
+             receives[static_cast<std::size_t>(rank_at(-distance))], distance, piece);
       }
     });
     const auto self = static_cast<std::size_t>(post_.rank());
@@ -179,10 +187,7 @@ class transfers {
       return window(array, static_cast<std::size_t>(rank_at(distance)) * share, share);
     };
     const auto pass_on = [&](const_bytes outgoing, mutable_bytes incoming) {
-      complete([&] {
-        receive(incoming, rank_at(-1));
-        send(outgoing, rank_at(1));
-      });
+      complete([&] { swap(outgoing, incoming, 1, chunk_size_); });
     };
     const bool in_place = input.data() == output.data();
     std::byte* const spare = in_place ? spare_.reserve(share) : nullptr;
@@ -205,18 +210,19 @@ class transfers {
     return &requests_.emplace_back(MPI_REQUEST_NULL);
   }
 
-  void send(const_bytes all, int rank) {
-    for (std::size_t first = 0; first < all.size(); first += chunk_size_) {
-      const const_bytes part = window(all, first, chunk_size_);
-      check(MPI_Isend(part.data(), count_of(part), MPI_BYTE, rank, 0, comm(), next_request()),
+  /// With the ranks at `distance` ahead and behind. Sends go first: posting a receive may copy a
+  /// whole message that is already on offer, and its sender would stand idle meanwhile.
+  void swap(const_bytes outgoing, mutable_bytes incoming, int distance, std::size_t piece) {
+    for (std::size_t first = 0; first < outgoing.size(); first += piece) {
+      const const_bytes part = window(outgoing, first, piece);
+      check(MPI_Isend(part.data(), count_of(part), MPI_BYTE, rank_at(distance), 0, comm(),
+                      next_request()),
             "MPI_Isend");
     }
-  }
-
-  void receive(mutable_bytes all, int rank) {
-    for (std::size_t first = 0; first < all.size(); first += chunk_size_) {
-      const mutable_bytes part = window(all, first, chunk_size_);
-      check(MPI_Irecv(part.data(), count_of(part), MPI_BYTE, rank, 0, comm(), next_request()),
+    for (std::size_t first = 0; first < incoming.size(); first += piece) {
+      const mutable_bytes part = window(incoming, first, piece);
+      check(MPI_Irecv(part.data(), count_of(part), MPI_BYTE, rank_at(-distance), 0, comm(),
+                      next_request()),
             "MPI_Irecv");
     }
   }
@@ -250,7 +256,6 @@ class transfers {
   void await_requests(int count) {
     const auto all_done = [&] {
       int done = 0;
-
       check(MPI_Testall(count, requests_.data(), &done, MPI_STATUSES_IGNORE), "MPI_Testall");
       return done != 0;
     };

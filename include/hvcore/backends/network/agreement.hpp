@@ -10,6 +10,7 @@
 
 #include <hvcore/backend.hpp>
 #include <hvcore/backends/network/lifelines.hpp>
+#include <hvcore/support/hash.hpp>
 
 namespace hvcore::detail::network {
 
@@ -161,7 +162,6 @@ class agreement {
 
   void announce(const survivors& outcome) {
     text verdict;
-
     write_value(verdict, outcome.unanimous);
     verdict += text_in(bytes_of(outcome.ranks.data(), outcome.ranks.size()));
     for (const int rank : others(members_)) {

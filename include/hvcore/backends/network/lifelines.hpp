@@ -207,7 +207,6 @@ class lifelines {
     }
     if (from.line.has_ended()) {
       poller_.forget(from.line.descriptor());
-
       lost_ = lost_ < 0 && !from.has_said_goodbye ? rank : lost_;
     }
   }
@@ -219,7 +218,6 @@ class lifelines {
   std::deque<std::pair<int, std::string>> notices_;
   poller poller_;
   bool is_clogged_ = false;
-
   int lost_ = -1;
 };
 
