@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include <hvcore/elastic.hpp>
 #include <hvcore/hvcore.hpp>
 
 int main() {
