@@ -213,7 +213,7 @@ concept delegating_backend =
     };
 
 /// The ranks that took part in a vote, in order.
-struct survivors {
+struct vote_result {
   std::vector<int> ranks{};
   bool unanimous = false;  ///< None has been lost since the last vote, and all said yes.
 };
@@ -224,7 +224,7 @@ struct survivors {
 template <class B>
 concept shrinking_backend =
     backend<B> && requires(B b, bool vote, const shrink_options& options, const watchdog& watch) {
-      { b.agree(vote, options, watch) } -> std::same_as<survivors>;
+      { b.agree(vote, options, watch) } -> std::same_as<vote_result>;
       { b.regroup(watch) } -> std::same_as<B>;
     };
 

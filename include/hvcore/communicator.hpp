@@ -88,6 +88,9 @@ class communicator {
     return engine().trace().ancestry().parent_ranks;
   }
 
+  /// Whether this communicator is the first of a process that spawn() started for a lost rank.
+  [[nodiscard]] bool is_replacement() const { return engine().trace().ancestry().is_replacement; }
+
   /// The CUDA device that this rank's tensors in cuda_space must be on.
   [[nodiscard]] int device() const
     requires detail::device_backend<Backend>
@@ -105,6 +108,12 @@ class communicator {
   [[nodiscard]] const Backend& backend() const { return link().wrapped(); }
   [[nodiscard]] const config& settings() const { return engine().settings(); }
   [[nodiscard]] statistics stats() const { return engine().stats(); }
+
+  /// `stem` and a number that this communicator has not given before. Ranks that ask in the same
+  /// order get the same names, so that parts of a program can name their calls apart.
+  [[nodiscard]] std::string unique_name(std::string_view stem) {
+    return detail::concat({stem, engine().next_serial_number()}).str();
+  }
 
   /// Ends the communicator: pending and later calls throw usage_error here, and a rank that needs
   /// this one gets a peer_error with the `reason`. Safe while other threads are making calls.

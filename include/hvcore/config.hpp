@@ -95,7 +95,7 @@ namespace detail::defaults {
   constexpr std::string_view known =
       " FUSION_THRESHOLD CHUNK_SIZE CACHE_CAPACITY MAX_PENDING STALL_WARNING TIMEOUT START_TIMEOUT"
       " BACKGROUND_THREAD BACKGROUND_DELAY AVERAGE_OVER_JOINED TIMELINE LOG_LEVEL RANK SIZE JOB"
-      " BACKEND ADDRESS DIRECTORY INTERFACE"
+      " BACKEND ADDRESS RENDEZVOUS_DIR INTERFACE"
       " ROOT DIR ";  // CMake's, for finding the package.
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view name(*entry, std::strcspn(*entry, "="));

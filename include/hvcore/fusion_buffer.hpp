@@ -4,10 +4,10 @@
 #include <memory>
 #include <utility>
 
+#include <hvcore/any_view.hpp>
 #include <hvcore/error.hpp>
 #include <hvcore/support/buffer.hpp>
 #include <hvcore/support/bytes.hpp>
-#include <hvcore/tensor_view.hpp>
 
 namespace hvcore {
 
@@ -43,22 +43,25 @@ class fusion_buffer {
     return detail::round_up(detail::element_count(extents, sizeof(T)) * sizeof(T), alignment);
   }
 
+  static std::size_t bytes_for(const any_view& model) {
+    return detail::round_up(model.size_bytes(), alignment);
+  }
+
   /// The next unused part of the buffer. Throws usage_error if it does not fit.
   template <class T>
   [[nodiscard]] tensor_view<T, Space> allocate(const shape& extents) {
     static_assert(alignof(T) <= alignment, "hvcore: elements are aligned to 64 bytes at most");
-    const std::size_t bytes = detail::element_count(extents, sizeof(T)) * sizeof(T);
-    const std::size_t first = detail::round_up(used_, alignment);
-    if (bytes != 0 && first + bytes > capacity_) {
-      detail::raise<usage_error>({"a tensor of ", bytes,
-                                  " bytes does not fit in a fusion buffer of ", capacity_,
-                                  " bytes, of which ", first, " are taken"});
+    return {reinterpret_cast<T*>(take(detail::element_count(extents, sizeof(T)) * sizeof(T))),
+            extents};
+  }
+
+  /// The same, with the element type and extents of `model`, which must be in this space.
+  [[nodiscard]] any_view allocate_like(const any_view& model) {
+    if (model.on_device() != detail::is_device_space<Space>) {
+      detail::raise<usage_error>(
+          {"the fusion buffer is not in ", detail::space_name(model.on_device())});
     }
-    if (bytes == 0) {
-      return {reinterpret_cast<T*>(data()), extents};
-    }
-    used_ = first + bytes;
-    return {reinterpret_cast<T*>(data() + first), extents};
+    return model.rebind(take(model.size_bytes()), model.extents());
   }
 
   /// Makes allocate() start from the beginning again. The contents stay.
@@ -68,7 +71,24 @@ class fusion_buffer {
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] std::size_t used() const { return used_; }
 
+  /// Keeps the memory alive beyond the buffer.
+  [[nodiscard]] std::shared_ptr<std::byte> memory() const { return memory_; }
+
  private:
+  std::byte* take(std::size_t bytes) {
+    if (bytes == 0) {
+      return data();
+    }
+    const std::size_t first = detail::round_up(used_, alignment);
+    if (first + bytes > capacity_) {
+      detail::raise<usage_error>({"a tensor of ", bytes,
+                                  " bytes does not fit in a fusion buffer of ", capacity_,
+                                  " bytes, of which ", first, " are taken"});
+    }
+    used_ = first + bytes;
+    return data() + first;
+  }
+
   std::shared_ptr<std::byte> memory_;
   std::size_t capacity_ = 0;
   std::size_t used_ = 0;

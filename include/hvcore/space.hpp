@@ -13,6 +13,9 @@ struct host_space {};
 /// Memory of the communicator's GPU.
 struct cuda_space {};
 
+/// Either of those, as an any_view or any_tensor says at run time.
+struct any_space {};
+
 /// The same type as cudaStream_t. Null is the legacy default stream, whatever a file's compiler
 /// options; it also orders every per-thread default stream.
 using cuda_stream = CUstream_st*;

@@ -9,6 +9,7 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include <hvcore/front/substitutes_bench.hpp>
 #include <hvcore/spawn.hpp>
@@ -59,7 +60,7 @@ class newcomer {
         raise<error>({"the invitation is out of date"});
       }
     });
-    communicator<shm_backend> comm(std::move(backend), settings, {});
+    communicator<shm_backend> comm(std::move(backend), settings, {.is_replacement = true});
     comm.barrier({.name = welcome});
     return comm;
   }
@@ -88,6 +89,12 @@ class supervisor {
     }
     if (!anyone_succeeded_) {
       board_.raise_first_failure();
+    }
+    // One that died after the last collective may have been saving the result.
+    for (const int entry : dead_) {
+      if (!bench_[static_cast<std::size_t>(entry)].was_missed) {
+        board_.raise_failure_of(entry);
+      }
     }
   }
 
@@ -136,6 +143,9 @@ class supervisor {
     const auto entry = static_cast<int>(index);
     const bool has_reported = board_.has_failed(entry);
     record_exit(children_[index], board_, entry);
+    if (!has_reported && board_.has_failed(entry) && bench_[index].state == status::playing) {
+      dead_.push_back(entry);
+    }
     if (!board_.has_failed(entry)) {
       anyone_succeeded_ = true;
     } else if ((has_reported && !board_.blames_another(entry)) || ++losses_ > policy_.max_losses) {
@@ -155,6 +165,7 @@ class supervisor {
   substitutes_bench bench_;
   std::string job_ = concat({"spawn-", random_token()}).str();
   std::deque<child_process> children_;  // Their destructors end any that remain.
+  std::vector<int> dead_;
   int losses_ = 0;
   bool anyone_succeeded_ = false;
   int fatal_ = -1;
@@ -164,7 +175,8 @@ class supervisor {
 }  // namespace detail
 
 /// As spawn() without a policy, but it returns if any rank succeeded and all that did not were
-/// lost. In its errors, replacements are numbered on from `size`. Ranks must be processes.
+/// lost, and gone on without. In its errors, replacements are numbered on from `size`. Ranks must
+/// be processes.
 template <std::invocable<communicator<shm_backend>&> Work>
 void spawn(int size, Work&& work, const spawn_options& options, const loss_policy& policy) {
   detail::check(shm_group{0, size, "spawn"});

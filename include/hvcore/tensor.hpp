@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <utility>
 
+#include <hvcore/any_view.hpp>
 #include <hvcore/element.hpp>
 #include <hvcore/error.hpp>
 #include <hvcore/support/buffer.hpp>
@@ -28,25 +29,28 @@ class device_memory {
 
 }  // namespace detail
 
+template <class T, class Space = host_space>
+class tensor;
+
 /// Contiguous memory whose element type and space are known at run time. Move-only.
-class any_tensor {
+template <>
+class tensor<void, any_space> {
  public:
-  any_tensor() = default;
+  tensor() = default;
 
   /// Uninitialised elements in host memory.
-  any_tensor(element_info element, const shape& extents)
+  tensor(element_info element, const shape& extents)
       : element_(element),
         layout_(extents, element.size),
         host_memory_(layout_.count() * element.size) {}
 
   /// For communicators.
-  any_tensor(element_info element, const shape& extents,
-             detail::owned<detail::device_memory> memory)
+  tensor(element_info element, const shape& extents, detail::owned<detail::device_memory> memory)
       : element_(element), layout_(extents, element.size), device_memory_(std::move(memory)) {}
 
-  any_tensor(any_tensor&& other) noexcept { *this = std::move(other); }
+  tensor(tensor&& other) noexcept { *this = std::move(other); }
 
-  any_tensor& operator=(any_tensor&& other) noexcept {
+  tensor& operator=(tensor&& other) noexcept {
     element_ = other.element_;
     layout_ = std::exchange(other.layout_, {});
     host_memory_ = std::move(other.host_memory_);
@@ -64,13 +68,13 @@ class any_tensor {
   /// Throws usage_error unless the elements are `T`s in `Space`.
   template <class T, class Space = host_space>
   [[nodiscard]] tensor_view<T, Space> view() & {
-    check_holds(element_of<T>, detail::is_device_space<Space>);
+    detail::check_holds<T, Space>(element_, on_device());
     return {static_cast<T*>(data()), extents()};
   }
 
   template <class T, class Space = host_space>
   [[nodiscard]] tensor_view<const T, Space> view() const& {
-    check_holds(element_of<T>, detail::is_device_space<Space>);
+    detail::check_holds<T, Space>(element_, on_device());
     return {static_cast<const T*>(data()), extents()};
   }
 
@@ -83,20 +87,10 @@ class any_tensor {
   }
 
  private:
-  friend const detail::layout& layout_of(const any_tensor& tensor) { return tensor.layout_; }
+  friend const detail::layout& layout_of(const tensor& whole) { return whole.layout_; }
 
   [[nodiscard]] std::byte* memory() const {
     return device_memory_ ? device_memory_->get() : host_memory_.get();
-  }
-
-  void check_holds(element_info wanted, bool wanted_on_device) const {
-    if (wanted != element_) {
-      detail::raise<usage_error>(
-          {"the tensor holds ", to_string(element_), ", not ", to_string(wanted)});
-    }
-    if (wanted_on_device != on_device()) {
-      detail::raise<usage_error>({"the tensor is in ", detail::space_name(on_device())});
-    }
   }
 
   element_info element_;
@@ -105,9 +99,11 @@ class any_tensor {
   detail::owned<detail::device_memory> device_memory_;
 };
 
+using any_tensor = tensor<void, any_space>;
+
 /// Contiguous memory with extents. In host_space, a range of its elements in row-major order.
 /// Move-only.
-template <class T, class Space = host_space>
+template <class T, class Space>
 class tensor {
   static_assert(alignof(T) <= detail::cache_line,
                 "hvcore: elements are aligned to 64 bytes at most");

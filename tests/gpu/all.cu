@@ -3,6 +3,7 @@
 #include "gpu/failures.cu"
 #include "gpu/kernels.cu"
 #include "gpu/streams.cu"
+#include "gpu/training.cu"
 
 #if defined(WITH_STAND_IN)
 #include "gpu/with_stand_in.cu"

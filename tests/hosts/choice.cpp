@@ -40,8 +40,8 @@ TEST_CASE("the backend follows from the launch") {
                  {"SLURM_NTASKS", "2"},
                  {"SLURM_STEP_ID", "0"},
                  {"SLURM_STEP_NUM_NODES", "2"}});
-  expect_choice(backend_kind::shm_and_gloo, "HVCORE_DIRECTORY is set",
-                {{"HVCORE_RANK", "0"}, {"HVCORE_SIZE", "2"}, {"HVCORE_DIRECTORY", "d"}});
+  expect_choice(backend_kind::shm_and_gloo, "HVCORE_RENDEZVOUS_DIR is set",
+                {{"HVCORE_RANK", "0"}, {"HVCORE_SIZE", "2"}, {"HVCORE_RENDEZVOUS_DIR", "d"}});
   expect_choice(backend_kind::gloo, "HVCORE_BACKEND", {{"HVCORE_BACKEND", " Gloo\r"}});
 }
 

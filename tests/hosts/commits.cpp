@@ -73,8 +73,10 @@ TEST_CASE("the newest commits are kept, and other files are left alone") {
   saved_job job;
   job.put("notes.txt", "mine");
   job.put("commit-3.hvc.123.draft", "of a writer that was killed");
+  job.put("commit-12.hvc.4.draft", "of a writer that is ahead");
   job.run(11);
-  CHECK(job.files() == std::set{"commit-10.hvc"s, "commit-11.hvc"s, "notes.txt"s});
+  CHECK(job.files() ==
+        std::set{"commit-10.hvc"s, "commit-11.hvc"s, "commit-12.hvc.4.draft"s, "notes.txt"s});
   CHECK(job.run(0) == 550);
 }
 
@@ -130,10 +132,41 @@ TEST_CASE("a commit that cannot be written is still kept in memory") {
   int step = 0;
   state.track("step", step);
   state.sync(comm);
+  std::filesystem::remove(directory.path());
   std::ofstream(directory.path()) << "a file";
   step = 1;
   expect_error<hvcore::resource_error>([&] { state.commit(); }, {"cannot write a commit"});
   step = 2;
   state.restore();
   CHECK(step == 1);
+
+  hvcore::elastic_state next({.directory = directory.path()});
+  expect_error<hvcore::resource_error>([&] { next.sync(comm); }, {"cannot write a commit"});
+}
+
+TEST_CASE("a commit before the first sync does not hide those on disk") {
+  saved_job job;
+  job.run(1);
+  run_ranks(2, [&](communicator& comm) {
+    hvcore::elastic_state state({.directory = job.directory.path()});
+    int step = 0;
+    state.track("step", step);
+    state.commit();
+    state.commit();
+    state.sync(comm);
+    expect_equal(step, 50);
+  });
+}
+
+TEST_CASE("the last commit of a run reaches the disk, whatever the interval") {
+  saved_job job;
+  communicator comm;
+  hvcore::elastic_state state(
+      {.directory = job.directory.path(), .disk_interval = std::chrono::hours(1)});
+  hvcore::run_elastic(comm, state, [&](communicator&) {
+    for (int commit = 0; commit < 5; ++commit) {
+      state.commit();
+    }
+  });
+  CHECK(job.files() == std::set{"commit-1.hvc"s, "commit-5.hvc"s});
 }

@@ -82,13 +82,21 @@ TEST_CASE("spawn replaces lost ranks, and the newcomers get the state") {
   const int signal = GENERATE(SIGKILL, SIGSTOP);
   const auto body = [&](communicator& comm) {
     summing_job job;
-    job.run(comm, [&](const communicator& current) {
+    if (!comm.is_replacement()) {
+      comm.barrier();
+    }
+    const auto fail_twice = [&](const communicator& current) {
       expect_equal(current.size(), 3);
       if (current.rank() == 0 && *deaths < 2 && job.step == 35U + 30U * *deaths) {
         ++*deaths;
         std::raise(signal);
       }
-    });
+    };
+    const auto on_resize = [&](const hvcore::resize_event& event) {
+      expect_equal(event.resets, deaths->load());
+      comm.barrier();
+    };
+    job.run(comm, fail_twice, {.on_resize = on_resize});
     ++*finishers;
   };
   hvcore::spawn_options options = quietly;
@@ -97,6 +105,26 @@ TEST_CASE("spawn replaces lost ranks, and the newcomers get the state") {
   CHECK(*deaths == 2);
   CHECK(*finishers == 3);
   CHECK(::waitpid(-1, nullptr, WNOHANG) == -1);
+}
+
+TEST_CASE("a death that nobody went on after fails the job") {
+  const auto body = [](communicator& comm) {
+    if (comm.rank() == 0) {
+      std::raise(SIGKILL);
+    }
+  };
+  expect_error<hvcore::error>([&] { hvcore::spawn(2, body, quietly, {}); }, {"rank 0", "signal 9"});
+}
+
+TEST_CASE("state that one rank lacks is an error on all") {
+  run_ranks(3, [](communicator& comm) {
+    summing_job job;
+    int extra = 0;
+    if (comm.rank() == 2) {
+      job.state.track("extra", extra);
+    }
+    expect_error<hvcore::usage_error>([&] { job.state.sync(comm); }, {"'extra'", "on rank 2"});
+  });
 }
 
 TEST_CASE("each limit on losses ends the job, and is named") {

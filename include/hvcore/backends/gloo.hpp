@@ -20,7 +20,7 @@ namespace hvcore {
 /// call.
 class gloo_backend {
  public:
-  /// The ranks that the launcher describes, meeting at HVCORE_ADDRESS, in HVCORE_DIRECTORY, or
+  /// The ranks that the launcher describes, meeting at HVCORE_ADDRESS, in HVCORE_RENDEZVOUS_DIR, or
   /// where torchrun or srun has put rank 0.
   gloo_backend() : gloo_backend(detail::network::group_from_environment()) {}
 
@@ -112,7 +112,7 @@ class gloo_backend {
     return gloo_backend(std::make_unique<network::lifelines>(part, own, *watch_, check_health));
   }
 
-  survivors agree(bool vote, const shrink_options& options, const watchdog& watch) {
+  vote_result agree(bool vote, const shrink_options& options, const watchdog& watch) {
     return use([&](session& own) { return own.recovery.decide(vote, options, watch); });
   }
 

@@ -122,7 +122,7 @@ class hierarchical_backend {
     return hierarchical_backend(cross_->wrapped().split(members), options_);
   }
 
-  survivors agree(bool vote, const shrink_options& options, const watchdog& watch)
+  vote_result agree(bool vote, const shrink_options& options, const watchdog& watch)
     requires shrinking_backend<Cross>
   {
     return cross_->wrapped().agree(vote, options, watch);

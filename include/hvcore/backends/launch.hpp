@@ -13,7 +13,7 @@ namespace hvcore::detail {
 
 enum class launcher : std::uint8_t { none, hvcore, torchrun, open_mpi, hydra, slurm };
 
-struct launch {
+struct [[gnu::visibility("default")]] launch {
   launcher by = launcher::none;
   int rank = 0;
   int size = 1;
@@ -23,8 +23,9 @@ struct launch {
   bool spans_hosts = false;
 };
 
-/// Of a rank that is a thread, which has no environment of its own.
-inline thread_local const launch* launch_of_this_thread = nullptr;
+/// Of a rank that is a thread, which has no environment of its own. Shared libraries that hide
+/// their symbols must still see the same one.
+[[gnu::visibility("default")]] inline thread_local const launch* launch_of_this_thread = nullptr;
 
 /// The variables that one kind of launcher sets.
 struct launch_variables {
@@ -119,7 +120,8 @@ struct launch_variables {
       read_launch({launcher::hydra, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", {"PMI_JOBID"}},
                   found) ||
       read_torchrun() || read_slurm_launch(found);
-  for (const char* name : {"HVCORE_JOB", "PMI_ID", "PMIX_RANK", "LOCAL_RANK"}) {
+  for (const char* name : {"HVCORE_JOB", "HVCORE_ADDRESS", "HVCORE_RENDEZVOUS_DIR", "PMI_ID",
+                           "PMIX_RANK", "LOCAL_RANK"}) {
     if (!is_launched && variable(name).is_set()) {
       raise<usage_error>({name, " is set, but nothing gives this process a rank and a size; ",
                           "set HVCORE_RANK and HVCORE_SIZE"});

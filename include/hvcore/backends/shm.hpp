@@ -117,7 +117,7 @@ class shm_backend {
     team_->leave(notice);
   }
 
-  survivors agree(bool vote, const shrink_options& /*options*/, const watchdog& watch) {
+  vote_result agree(bool vote, const shrink_options& /*options*/, const watchdog& watch) {
     return agreement_.decide(*team_, vote, watch);
   }
 

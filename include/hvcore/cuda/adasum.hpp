@@ -122,4 +122,20 @@ inline adasum_method adasum_of(element_type type) {
   });
 }
 
+struct dot_job {
+  element_type type;
+  const std::byte* a;
+  const std::byte* b;
+  std::size_t count;
+};
+
+/// `partial` has room for max_partial_sums.
+inline void launch_dot(const dot_job& job, dot_products* partial, dot_products* total,
+                       cudaStream_t stream) {
+  const adasum_method method = adasum_of(job.type);
+  const std::size_t blocks = blocks_for(divide_up(job.count, method.width), max_partial_sums);
+  launch(method.dot, blocks, stream, job.a, job.b, job.count, partial);
+  launch(&total_dot_products<>, 1, stream, {partial, blocks, 1}, total);
+}
+
 }  // namespace HVCORE_CUDA_NAMESPACE

@@ -53,6 +53,7 @@ class engine final : private completion_handler {
   [[nodiscard]] const config& settings() const { return settings_; }
   [[nodiscard]] statistics stats() const { return driver_.totals().read(); }
   [[nodiscard]] bool in_forked_child() const { return fork_.in_child(); }
+  std::size_t next_serial_number() { return ++serial_numbers_; }
 
   /// Null if the backend has none.
   [[nodiscard]] device* gpu() const { return gpu_.get(); }
@@ -471,7 +472,6 @@ class engine final : private completion_handler {
     for (operation* op : finished) {
       table_.finish(*op);
     }
-
     if (waiters_ != 0) {
       changed_.notify_all();
     }
@@ -588,6 +588,7 @@ class engine final : private completion_handler {
   bool uses_background_;
   fork_detector fork_;
   thread_id creator_ = this_thread_id();
+  std::atomic<std::size_t> serial_numbers_ = 0;
 
   std::mutex mutex_;  // Guards all below. The driver also polls the atomic ones without it.
   std::condition_variable changed_;  // A call has finished, or the turn is free.

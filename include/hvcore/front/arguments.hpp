@@ -51,12 +51,13 @@ class arguments {
 
   template <access Access, with_kernels Kernels, class T, class Space>
   static view_list checked(const tensor_view<T, Space>& view) {
-    static_assert(serves<Backend, Space>,
+    constexpr bool is_checked_later = std::same_as<Space, any_space>;
+    static_assert(is_checked_later || serves<Backend, Space>,
                   "hvcore: this backend cannot use the tensor's memory space");
     static_assert(Access == access::read || !std::is_const_v<T>,
                   "hvcore: an output must not be const");
     static_assert(
-        Kernels == with_kernels::no || reducible<std::remove_cv_t<T>>,
+        is_checked_later || Kernels == with_kernels::no || reducible<std::remove_cv_t<T>>,
         "hvcore: only float, double, float16, bfloat16, integers and bool can be reduced");
     return view_list::of<Kernels>(&view);
   }

@@ -16,7 +16,7 @@ template <shrinking_backend Backend, class Connect>
 auto regroup_survivors(Backend& ended, const shrink_options& options, const watchdog& watch,
                        Connect connect) {
   constexpr int most_fruitless_tries = 3;
-  survivors present = ended.agree(true, options, watch);
+  vote_result present = ended.agree(true, options, watch);
   for (int fruitless = 0;;) {
     std::optional<decltype(connect(ended.regroup(watch), present.ranks))> formed;
     failure cause = make_failure(failure::category::backend, -1, {"another rank could not"});

@@ -25,6 +25,7 @@ class substitutes_bench final : public shm::recruiter {
   struct seat {
     std::atomic<status> state;
     std::atomic<pid_t> pid;
+    std::atomic<bool> was_missed;    ///< By a shrink().
     futex_word invitations;          ///< Rises after the three below have been written.
     std::atomic<std::uint64_t> job;  ///< A torn read only makes one try fail.
     std::atomic<int> rank;
@@ -42,9 +43,8 @@ class substitutes_bench final : public shm::recruiter {
   /// The supervisor marks a seat ended only after it has seated any replacement.
   int muster(std::span<const pid_t> lost) override {
     for (seat& each : seats_) {
-      status seen = each.state.load();
-      while (std::ranges::find(lost, each.pid.load()) != lost.end() && seen != status::ended &&
-             !each.state.compare_exchange_weak(seen, status::dismissed)) {
+      if (std::ranges::find(lost, each.pid.load()) != lost.end()) {
+        dismiss(each);
       }
     }
     const auto is_dismissed = [](const seat& each) { return each.state == status::dismissed; };
@@ -82,6 +82,13 @@ class substitutes_bench final : public shm::recruiter {
   }
 
  private:
+  static void dismiss(seat& lost) {
+    lost.was_missed = true;
+    status seen = lost.state.load();
+    while (seen != status::ended && !lost.state.compare_exchange_weak(seen, status::dismissed)) {
+    }
+  }
+
   /// A process that the kernel cannot end is replaced at some later loss.
   static constexpr std::chrono::seconds longest_dismissal{10};
 

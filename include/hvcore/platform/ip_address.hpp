@@ -31,7 +31,8 @@ class ip_address {
       sockaddr_in plain{
           .sin_family = AF_INET, .sin_port = storage_.sin6_port, .sin_addr{}, .sin_zero{}};
       std::memcpy(&plain.sin_addr, &storage_.sin6_addr.s6_addr[12], sizeof(plain.sin_addr));
-      *this = ip_address(reinterpret_cast<const sockaddr*>(&plain));
+      storage_ = {};
+      std::memcpy(&storage_, &plain, sizeof(plain));
     }
   }
 
@@ -41,7 +42,9 @@ class ip_address {
     hints.ai_flags = flags;
     hints.ai_socktype = SOCK_STREAM;
     addrinfo* first = nullptr;
-    ::getaddrinfo(host.c_str(), nullptr, &hints, &first);
+    if (::getaddrinfo(host.c_str(), nullptr, &hints, &first) != 0) {
+      return {};
+    }
     const std::unique_ptr<addrinfo, void (*)(addrinfo*)> list(first, &::freeaddrinfo);
     std::vector<ip_address> found;
     for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {

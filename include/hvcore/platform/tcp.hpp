@@ -113,10 +113,11 @@ class tcp_connection : public tcp_socket {
   /// Whether receive() has found that no more will come.
   [[nodiscard]] bool has_ended() const { return ending_ != 0; }
 
-  /// Whether the other end is known to be gone, and not just out of reach.
-  [[nodiscard]] bool was_closed() const {
-    return ending_ == EPIPE || ending_ == ECONNRESET || ending_ == ECONNREFUSED;
-  }
+  /// Whether the other end closed it, and all that it had sent has come.
+  [[nodiscard]] bool was_closed() const { return ending_ == EPIPE; }
+
+  /// Whether the other end is gone, though its last records may have been lost on the way.
+  [[nodiscard]] bool was_reset() const { return ending_ == ECONNRESET || ending_ == ECONNREFUSED; }
 
   [[nodiscard]] text why_ended() const { return system_message(ending_); }
 

@@ -37,6 +37,16 @@ class commit_store {
  public:
   explicit commit_store(path directory) : directory_(std::move(directory)) {}
 
+  /// Makes the directory, so that a job that could never write there fails at its start.
+  void prepare() const try {
+    std::filesystem::create_directories(directory_);
+    if (::access(directory_.c_str(), W_OK) != 0) {
+      throw_errno();
+    }
+  } catch (const std::filesystem::filesystem_error& problem) {
+    raise_for("write", problem.code());
+  }
+
   /// The file appears whole or not at all. Only then do all but the newest `keep` go.
   void write(const commit& newest, std::size_t keep) const try {
     std::filesystem::create_directories(directory_);
@@ -151,6 +161,15 @@ class commit_store {
     return commit{head.number, std::move(bytes.erase(0, sizeof(header)))};
   }
 
+  /// The number of a commit or draft, and what follows it. Nothing follows for any other file.
+  static std::pair<std::uint64_t, std::string> split_name(const path& file) {
+    const std::string name = file.filename().string();
+    std::uint64_t number = 0;
+    const char* const digits = name.data() + std::min(prefix.size(), name.size());
+    const char* const end = std::from_chars(digits, name.data() + name.size(), number).ptr;
+    return {number, name.starts_with(prefix) && end != digits ? end : ""};
+  }
+
   /// Newest first.
   [[nodiscard]] std::multimap<std::uint64_t, path, std::greater<>> list() const {
     std::multimap<std::uint64_t, path, std::greater<>> files;
@@ -158,18 +177,16 @@ class commit_store {
       return files;
     }
     for (const path& file : std::filesystem::directory_iterator(directory_)) {
-      const std::string name = file.filename().string();
-      std::uint64_t number = 0;
-      const char* const digits = name.data() + std::min(prefix.size(), name.size());
-      const char* const end = std::from_chars(digits, name.data() + name.size(), number).ptr;
-      if (name.starts_with(prefix) && end != digits && end == suffix) {
+      const auto [number, rest] = split_name(file);
+      if (rest == suffix) {
         files.emplace(number, file);
       }
     }
     return files;
   }
 
-  /// Also removes the drafts of writers that were killed.
+  /// Also removes the drafts of writers that were killed. Newer ones stay, since this may be a
+  /// rank that has been left out and does not know it yet.
   void prune(std::uint64_t newest, std::size_t keep) const {
     std::error_code ignored;
     std::size_t kept = 0;
@@ -179,7 +196,8 @@ class commit_store {
       }
     }
     for (const path& file : std::filesystem::directory_iterator(directory_)) {
-      if (file.filename().string().starts_with(prefix) && file.extension() == draft_suffix) {
+      if (const auto [number, rest] = split_name(file);
+          rest.ends_with(draft_suffix) && number < newest) {
         std::filesystem::remove(file, ignored);
       }
     }

@@ -37,7 +37,7 @@ struct commit_options {
   seconds disk_interval{0};
 
   /// How many stay on disk. With one there is none to fall back on.
-  std::size_t keep = 2;
+  std::size_t keep_on_disk = 2;
 };
 
 /// All that must be the same on every rank for training to go on, and a copy to go back to. Every
@@ -45,8 +45,8 @@ struct commit_options {
 class elastic_state {
  public:
   explicit elastic_state(commit_options options = {}) : options_(std::move(options)) {
-    if (options_.keep == 0) {
-      detail::raise<usage_error>({"commit_options::keep is 0; expected at least 1"});
+    if (options_.keep_on_disk == 0) {
+      detail::raise<usage_error>({"commit_options::keep_on_disk is 0; expected at least 1"});
     }
   }
 
@@ -84,11 +84,20 @@ class elastic_state {
   /// Keeps a copy. It involves no other rank. If it cannot write the disk it throws resource_error,
   /// but the copy has been kept.
   void commit() {
-    const detail::commit& made = keep_copy(commit_count() + 1);
-    const auto now = std::chrono::steady_clock::now();
-    if (is_writer_ && (!written_at_ || now - *written_at_ >= options_.disk_interval)) {
-      detail::commit_store(options_.directory).write(made, options_.keep);
-      written_at_ = now;
+    // One that comes before the disk has been read must not outrank what is there.
+    const bool counts = has_synced_ || options_.directory.empty();
+    keep_copy(counts ? commit_count() + 1 : 0);
+    if (!written_at_ || std::chrono::steady_clock::now() - *written_at_ >= options_.disk_interval) {
+      flush();
+    }
+  }
+
+  /// Writes the copy to disk now, if `disk_interval` has held it back.
+  void flush() {
+    if (is_writer_ && kept_ && kept_->number != on_disk_) {
+      detail::commit_store(options_.directory).write(*kept_, options_.keep_on_disk);
+      written_at_ = std::chrono::steady_clock::now();
+      on_disk_ = kept_->number;
     }
   }
 
@@ -97,7 +106,7 @@ class elastic_state {
     if (!kept_) {
       detail::raise<usage_error>({"there is no commit to restore"});
     }
-    apply(kept_->entries, "the commit");
+    apply(parse(kept_->entries, "the commit"));
   }
 
   /// Collective. Gives every rank the newest commit that any has, and restores it. At the start
@@ -105,8 +114,9 @@ class elastic_state {
   template <class Backend>
   void sync(communicator<Backend>& comm) {
     is_writer_ = false;
-    const std::string problem = comm.broadcast_bytes(
-        comm.rank() == 0 && !kept_ ? begin(comm.settings()) : "", {.name = "hvcore.sync.problem"});
+    const std::string problem =
+        comm.broadcast_bytes(comm.rank() == 0 && !has_synced_ ? begin(comm.settings()) : "",
+                             {.name = "hvcore.sync.problem"});
     if (!problem.empty()) {
       throw resource_error(problem);
     }
@@ -116,8 +126,9 @@ class elastic_state {
     const auto root = static_cast<int>(newest - all.data());
     std::string entries = comm.broadcast_bytes(comm.rank() == root && kept_ ? kept_->entries : "",
                                                {.name = "hvcore.sync.state", .root = root});
-    apply(entries, detail::concat({"commit ", *newest - 1, " from rank ", root}));
-    kept_ = {*newest - 1, std::move(entries)};
+    apply(parse_on_all(comm, entries, *newest - 1));
+    kept_ = detail::commit{*newest - 1, std::move(entries)};
+    has_synced_ = true;
     is_writer_ = comm.rank() == 0 && !options_.directory.empty();
   }
 
@@ -128,8 +139,10 @@ class elastic_state {
     std::function<void(std::string_view)> load{};
   };
 
+  using values_by_name = std::map<std::string_view, std::string_view>;
+
   void add(const std::string& name, entry added) {
-    if (kept_ || !entries_.try_emplace(name, std::move(added)).second) {
+    if (kept_ || !entries_.emplace(name, std::move(added)).second) {
       detail::raise<usage_error>({"the state ", detail::in_quotes(name), " is tracked ",
                                   kept_ ? "after the first commit or sync" : "twice"});
     }
@@ -139,9 +152,12 @@ class elastic_state {
   std::string begin(const config& settings) try {
     if (!options_.directory.empty()) {
       const detail::logger log(settings.log_level, settings.log);
-      kept_ = detail::commit_store(options_.directory).read([&](std::string_view line) {
-        log(log_level::warning, line);
-      });
+      const detail::commit_store store(options_.directory);
+      store.prepare();
+      if (auto found = store.read([&](std::string_view line) { log(log_level::warning, line); })) {
+        on_disk_ = found->number;
+        kept_ = std::move(found);
+      }
     }
     if (!kept_) {
       keep_copy(0);
@@ -152,7 +168,7 @@ class elastic_state {
   }
 
   /// All that can throw comes before the old copy is overwritten.
-  const detail::commit& keep_copy(std::uint64_t number) {
+  void keep_copy(std::uint64_t number) {
     std::vector<std::string> saved;
     std::size_t size = 0;
     for (const auto& [name, each] : entries_) {
@@ -171,12 +187,35 @@ class elastic_state {
       }
       ++next;
     }
-    return kept_.emplace(detail::commit{number, std::move(bytes)});
+    kept_.emplace(detail::commit{number, std::move(bytes)});
   }
 
-  /// Changes nothing unless the names and sizes are this program's.
-  void apply(std::string_view entries, std::string_view source) {
-    std::map<std::string_view, std::string_view> values;
+  /// If one rank alone objected, the others would take it for lost and go on.
+  template <class Backend>
+  values_by_name parse_on_all(communicator<Backend>& comm, std::string_view entries,
+                              std::uint64_t number) const {
+    const bool is_from_disk = !has_synced_ && number != 0 && !options_.directory.empty();
+    const detail::text source = detail::concat(
+        {"commit ", number, is_from_disk ? " in " : "",
+         is_from_disk ? detail::in_quotes(options_.directory.string()) : detail::text()});
+    values_by_name values;
+    std::string objection;
+    try {
+      values = parse(entries, source);
+    } catch (const usage_error& problem) {
+      objection = detail::concat({problem.what(), " (on rank ", comm.rank(), ")"}).str();
+    }
+    for (const std::string& each : comm.allgather_bytes(objection, {.name = "hvcore.sync.fit"})) {
+      if (!each.empty()) {
+        throw usage_error(each);
+      }
+    }
+    return values;
+  }
+
+  /// Throws unless the names and sizes are this program's.
+  [[nodiscard]] values_by_name parse(std::string_view entries, std::string_view source) const {
+    values_by_name values;
     for (detail::record_reader reader(entries); !reader.empty();) {
       const std::string_view name = reader.read_text();
       values[name] = reader.read_text();
@@ -195,6 +234,10 @@ class elastic_state {
                                     each.place.size()});
       }
     }
+    return values;
+  }
+
+  void apply(values_by_name values) {
     for (const auto& [name, each] : entries_) {
       if (each.load) {
         each.load(values[name]);
@@ -208,7 +251,9 @@ class elastic_state {
   commit_options options_;
   std::map<std::string, entry, std::less<>> entries_;
   std::optional<detail::commit> kept_;
+  bool has_synced_ = false;
   bool is_writer_ = false;
+  std::uint64_t on_disk_ = 0;  // The last that this rank read or wrote.
   std::optional<std::chrono::steady_clock::time_point> written_at_;
 };
 

@@ -16,7 +16,7 @@ namespace hvcore {
 struct resize_event {
   int previous_size = 0;
   int size = 0;
-  int resets = 0;       ///< That this rank has been through.
+  int resets = 0;       ///< That the job has been through.
   std::string cause{};  ///< The error that led to the last.
 };
 
@@ -27,7 +27,7 @@ struct elastic_options {
   /// One more reset than this fails the job.
   int max_resets = std::numeric_limits<int>::max();
 
-  /// Called on each survivor after a reset, once the state has been restored.
+  /// Called on every rank after a reset, replacements too, once the state has been restored.
   std::function<void(const resize_event&)> on_resize{};
 
   shrink_options shrink{};
@@ -61,15 +61,28 @@ class elastic_run {
  private:
   void attempt(function_ref<void()> train) {
     state_.sync(comm_);
-    if (event_.resets != 0) {
-      event_.previous_size = std::exchange(event_.size, comm_.size());
-      if (options_.on_resize) {
-        options_.on_resize(event_);
-      }
+    share_event();
+    if (event_.resets != 0 && options_.on_resize) {
+      options_.on_resize(event_);
     }
     train();
+    state_.flush();
     // A rank whose last call failed still needs the others.
     comm_.barrier({.name = "hvcore.elastic.end"});
+  }
+
+  /// Replacements have not seen what happened, but rank 0 is a survivor if any is.
+  void share_event() {
+    text own;
+    write_value(own, event_.size);
+    write_value(own, event_.resets);
+    write_text(own, event_.cause);
+    const std::string first = comm_.broadcast_bytes(own.str(), {.name = "hvcore.elastic.event"});
+    record_reader record(first);
+    event_.previous_size = record.read_value<int>();
+    event_.resets = record.read_value<int>();
+    event_.cause = record.read_text();
+    event_.size = comm_.size();
   }
 
   /// While an error is being handled. Throws that again, saying why, if the job cannot go on.

@@ -118,7 +118,7 @@ class trial {
       const bool has_come = now == next.during ||
                             (next.during == phase::start_up && now > phase::start_up) ||
                             (next.during == phase::recovery && has_heard(next.victim));
-      return has_come || victim.has_ended();
+      return has_come || victim.has_ended() || (stopped_ >> next.victim & 1) != 0;
     });
     std::this_thread::sleep_for(next.delay);
     if (victim.has_ended()) {
@@ -128,15 +128,28 @@ class trial {
     was_starting_ |= std::ranges::any_of(
         in(everyone()), [&](int rank) { return board_.phases[rank] <= phase::start_up; });
     struck_at_ = clock::now();
-    if (next.does == harm::cut) {
-      cut_host_ = job_.hosts[next.victim];
-      set_link(cut_host_, "nomaster");
-      for (const int rank : in(everyone())) {
-        cut_off_ |= job_.hosts[rank] == cut_host_ ? 1U << rank : 0;
-      }
+    if (next.does == harm::cut || next.does == harm::freeze) {
+      cut_off(job_.hosts[next.victim], next.does == harm::freeze);
     } else {
-      ::kill(victim.pid(), next.does == harm::kill ? SIGKILL : SIGSTOP);
-      (next.does == harm::kill ? killed_ : stopped_) |= 1U << next.victim;
+      strike(next.victim, next.does == harm::kill);
+    }
+  }
+
+  void strike(int rank, bool kills) {
+    if (!ranks_[rank].has_ended()) {
+      ::kill(ranks_[rank].pid(), kills ? SIGKILL : SIGSTOP);
+      (kills ? killed_ : stopped_) |= 1U << rank;
+    }
+  }
+
+  void cut_off(int host, bool stops_its_ranks) {
+    cut_host_ = host;
+    set_link(host, "nomaster");
+    for (const int rank : in(everyone())) {
+      cut_off_ |= job_.hosts[rank] == host ? 1U << rank : 0;
+    }
+    for (const int rank : in(stops_its_ranks ? cut_off_ : 0)) {
+      strike(rank, false);
     }
   }
 
@@ -157,7 +170,9 @@ class trial {
       return was_starting_ ? 0 : healthy;
     }
     for (const unsigned side : {healthy & ~cut_off_, healthy & cut_off_}) {
-      const unsigned known_dead = cut_off_ == 0 ? killed_ : 0;
+      // One that dies in a recovery may have unread records, and its lines are then reset.
+      const bool is_one_death = cut_off_ == 0 && job_.faults.front().does == harm::kill;
+      const unsigned known_dead = is_one_death ? killed_ & 1U << job_.faults.front().victim : 0;
       if (std::popcount(side) > std::popcount(everyone() & ~side & ~known_dead)) {
         return side;
       }

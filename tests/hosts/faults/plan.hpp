@@ -16,11 +16,16 @@ namespace faults {
 inline constexpr int most_ranks = 5;
 
 enum class phase : std::uint8_t { unborn, start_up, idle, negotiation, transfer, recovery, done };
-enum class harm : std::uint8_t { kill, stop, cut };
+enum class harm : std::uint8_t {
+  kill,
+  stop,
+  cut,     ///< Of the link of the victim's host.
+  freeze,  ///< A cut, with all that host's ranks stopped, as a paused virtual machine's are.
+};
 
 struct fault {
   harm does;
-  int victim;  ///< A cut is of the link of this rank's host.
+  int victim;
   phase during;
   std::chrono::microseconds delay;
 };
@@ -40,7 +45,7 @@ struct plan {
     const int first_victim = below(size());
     const int count = 1 + below(2);
     for (int index = 0; index < count; ++index) {
-      const int draw = below(backend == shm || index > 0 ? 5 : 6);
+      const int draw = below(backend == shm || index > 0 ? 5 : 7);
       const int victim = (first_victim + index * (1 + below(size() - 1))) % size();
       const phase during = index == 0 ? static_cast<phase>(1 + below(4)) : phase::recovery;
       const int longest = during == phase::start_up || during == phase::recovery ? 8000 : 600;
@@ -52,7 +57,7 @@ struct plan {
   [[nodiscard]] int size() const { return static_cast<int>(hosts.size()); }
 
   [[nodiscard]] std::string describe() const {
-    constexpr std::array harms{"kill", "stop", "cut off"};
+    constexpr std::array harms{"kill", "stop", "cut off", "freeze"};
     constexpr std::array phases{"", "start-up", "idle", "negotiation", "transfer", "recovery"};
     std::string text = std::string(to_string(backend)) + " on hosts ";
     for (const int host : hosts) {

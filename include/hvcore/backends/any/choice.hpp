@@ -71,7 +71,7 @@ class backend_chooser {
     if (found.size == 1) {
       return {backend_kind::shm, "there is one rank"};
     }
-    const variable place = variable("HVCORE_ADDRESS").or_else("HVCORE_DIRECTORY");
+    const variable place = variable("HVCORE_ADDRESS").or_else("HVCORE_RENDEZVOUS_DIR");
     if (found.hosts_variable != nullptr) {
       const text evidence = concat({" (", found.size, " ranks; ", found.hosts_variable, " is ",
                                     variable(found.hosts_variable).as_count(1), ")"});

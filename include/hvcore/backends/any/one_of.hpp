@@ -38,7 +38,12 @@ class one_of {
 
   backend_properties connect(const backend_context& context) {
     const backend_properties properties = link_->connect(context);
-    if (properties.place.rank == 0 && std::exchange(is_news_, false)) {
+    if (launched_.size > 1 && properties.place.size == 1) {
+      link_->leave(nullptr);
+      raise<usage_error>({launched_.size_variable, " is ", launched_.size, " but the backend ",
+                          to_string(choice_.kind), " has one rank; start it with MPI's launcher"});
+    }
+    if (properties.place.rank == 0 && is_news_) {
       context.watch.log(log_level::info, concat({"the backend is ", to_string(choice_.kind),
                                                  ", because ", choice_.reason}));
     }
@@ -98,8 +103,8 @@ class one_of {
     return std::visit([]<class B>(const held<B>&) { return shrinking_backend<B>; }, chosen_);
   }
 
-  survivors agree(bool vote, const shrink_options& options, const watchdog& watch) {
-    return if_it_shrinks<survivors>(
+  vote_result agree(bool vote, const shrink_options& options, const watchdog& watch) {
+    return if_it_shrinks<vote_result>(
         [&](auto& chosen) { return chosen.agree(vote, options, watch); });
   }
 
@@ -112,7 +117,8 @@ class one_of {
   template <class Backend>
   using held = std::unique_ptr<transport_for<Backend>>;
 
-  explicit one_of(backend_choice choice) : choice_(std::move(choice)), is_news_(true) {
+  explicit one_of(backend_choice choice)
+      : choice_(std::move(choice)), launched_(launch_from_environment()), is_news_(true) {
     ((Candidates::kind == choice_.kind ? hold(typename Candidates::type()) : void()), ...);
   }
 
@@ -141,6 +147,7 @@ class one_of {
   }
 
   backend_choice choice_;
+  launch launched_;  // A subgroup has none.
   bool is_news_ = false;
   std::variant<held<typename Candidates::type>...> chosen_;
   transport* link_ = nullptr;

@@ -86,11 +86,12 @@ class connections {
       return lines.take(rank, network::topic::gloo_pair).value_or("");
     });
     std::atomic<std::size_t> connected = 0;
+    std::atomic<bool> must_stop = false;
     std::atomic<bool> has_stopped = false;
     std::string problem;
     const joining_thread helper = start_helper([&] {
       try {
-        for (std::size_t i = 0; i < peers.size() && !has_stopped; connected = ++i) {
+        for (std::size_t i = 0; i < peers.size() && !must_stop; connected = ++i) {
           context_->getPair(peers[i])->connect({addresses[i].begin(), addresses[i].end()});
         }
       } catch (const std::exception& thrown) {
@@ -104,8 +105,13 @@ class connections {
       watch.wait_slowly([&] { return has_stopped.load(); }, rest,
                         [&] { return std::vector{awaited()}; });
     } catch (...) {
-      has_stopped = true;
-      std::ranges::for_each(peers, [&](int rank) { context_->getPair(rank)->close(); });
+      // Closing resets a connection, and Gloo aborts a process that then accepts it. So close only
+      // one that is not coming about.
+      must_stop = true;
+      const spin_policy a_moment{.budget = std::chrono::milliseconds(50), .yields = true};
+      while (!spin_until(a_moment, [&] { return has_stopped.load(); })) {
+        context_->getPair(awaited())->close();
+      }
       throw;
     }
     if (connected != peers.size()) {

@@ -13,6 +13,13 @@
 
 #include <hvcore/backends/gpu/device_link.hpp>
 
+namespace hvcore::detail {
+
+/// One for the process, even if its libraries hide their symbols.
+[[gnu::visibility("default")]] inline std::mutex nccl_mutex;
+
+}  // namespace hvcore::detail
+
 namespace HVCORE_CUDA_NAMESPACE {
 
 /// The NCCL type in which NCCL reduces `type` as hvcore promises. The engine does the rest with its
@@ -168,13 +175,8 @@ class nccl_link final : public device_link {
   /// Two threads may not call NCCL at once for one GPU, even on different communicators.
   template <class Call>
   static ncclResult_t locked(Call call) {
-    const std::lock_guard lock(process_mutex());
+    const std::lock_guard lock(nccl_mutex);
     return call();
-  }
-
-  static std::mutex& process_mutex() {
-    static std::mutex mutex;
-    return mutex;
   }
 
   static bool is_error(ncclResult_t result) {

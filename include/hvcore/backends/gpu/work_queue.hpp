@@ -80,12 +80,9 @@ class work_queue final : public workspace {
   }
 
   void dot(const vector_pair& pair, std::byte* products) override {
-    const adasum_method method = adasum_of(pair.type);
-    const std::size_t blocks = blocks_for(divide_up(pair.count, method.width), max_partial_sums);
-    auto* const partial = reinterpret_cast<dot_products*>(partial_sums_.get());
-    launch(method.dot, blocks, stream(), pair.a, pair.b, pair.count, partial);
-    launch(&total_dot_products<>, 1, stream(), {partial, blocks, 1},
-           reinterpret_cast<dot_products*>(products));
+    launch_dot({pair.type, pair.a, pair.b, pair.count},
+               reinterpret_cast<dot_products*>(partial_sums_.get()),
+               reinterpret_cast<dot_products*>(products), stream());
   }
 
   void adasum(const vector_pair& pair, const std::byte* products, std::size_t parts,

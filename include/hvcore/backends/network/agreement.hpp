@@ -28,12 +28,12 @@ class agreement {
     members_.insert(std::ranges::upper_bound(members_, lines.rank()), lines.rank());
   }
 
-  survivors decide(bool vote, const shrink_options& options, const watchdog& watch) {
+  vote_result decide(bool vote, const shrink_options& options, const watchdog& watch) {
     ++round_;
     for (const int rank : others(members_)) {
       send(rank, topic::ballot, vote ? yes : "no");
     }
-    survivors outcome = count_ballots(vote, watch);
+    vote_result outcome = count_ballots(vote, watch);
     check_majority(outcome.ranks, options);
     adopt_earlier_verdicts(outcome, watch);
     if (!contains(outcome.ranks, lines_.rank())) {
@@ -108,7 +108,7 @@ class agreement {
     }
   }
 
-  survivors count_ballots(bool vote, const watchdog& watch) {
+  vote_result count_ballots(bool vote, const watchdog& watch) {
     const auto awaited = [&] {
       return lines_.ranks_where([&](int rank) {
         return contains(members_, rank) && !lines_.has_ended(rank) &&
@@ -117,7 +117,7 @@ class agreement {
     };
     listen(seconds::zero());
     watch.wait_for_survivors(round_ == 1, awaited, [&] { listen(watch.longest_sleep()); });
-    survivors counted{.unanimous = true};
+    vote_result counted{.unanimous = true};
     for (const int rank : members_) {
       const std::optional<std::string> ballot = rank == lines_.rank()
                                                     ? std::string(vote ? yes : "no")
@@ -130,7 +130,7 @@ class agreement {
     return counted;
   }
 
-  void adopt_earlier_verdicts(survivors& outcome, const watchdog& watch) {
+  void adopt_earlier_verdicts(vote_result& outcome, const watchdog& watch) {
     bool is_own = true;
     const std::vector<int> voters = outcome.ranks;
     for (const int rank : std::span(voters.begin(), std::ranges::find(voters, lines_.rank()))) {
@@ -160,7 +160,7 @@ class agreement {
     return peek(rank, topic::verdict, round_);
   }
 
-  void announce(const survivors& outcome) {
+  void announce(const vote_result& outcome) {
     text verdict;
     write_value(verdict, outcome.unanimous);
     verdict += text_in(bytes_of(outcome.ranks.data(), outcome.ranks.size()));

@@ -96,8 +96,9 @@ inline std::string address_from_launcher(const launch& found) {
   }
   // MASTER_PORT itself is PyTorch's. The other choice lies below the ports that Linux hands out.
   const std::size_t master = variable("MASTER_PORT").as_count(0);
-  const std::size_t port = master != 0 ? (master == 65535 ? master - 1 : master + 1)
-                                       : 20000 + hasher().add(found.job).value() % 9000;
+  const std::size_t beside_master = master == 65535 ? master - 1 : master + 1;
+  const std::size_t port =
+      master != 0 ? beside_master : 20000 + hasher().add(found.job).value() % 9000;
   const bool needs_brackets = host.find(':') != std::string::npos && !host.starts_with('[');
   return concat({needs_brackets ? "[" : "", host, needs_brackets ? "]:" : ":", port}).str();
 }
@@ -109,7 +110,7 @@ inline network_group group_from_environment() {
                       .size = found.size,
                       .job = found.job,
                       .address = std::string(variable("HVCORE_ADDRESS").value()),
-                      .directory = std::string(variable("HVCORE_DIRECTORY").value())};
+                      .directory = std::string(variable("HVCORE_RENDEZVOUS_DIR").value())};
   if (group.address.empty() && group.directory.empty()) {
     group.address = address_from_launcher(found);
   }
@@ -128,11 +129,15 @@ inline void check(const network_group& group) {
   if (group.size > 1 && ways != 1) {
     raise<usage_error>({group.size, " ranks need exactly one way to meet, and have ", ways,
                         ": give an address (HVCORE_ADDRESS), a shared directory "
-                        "(HVCORE_DIRECTORY) or an allgather function"});
+                        "(HVCORE_RENDEZVOUS_DIR) or an allgather function"});
   }
   if (group.size > 1 && group.job.empty() && !group.allgather) {
     raise<usage_error>(
         {"a group of ", group.size, " ranks needs a job name, to know each other by"});
+  }
+  if (group.directory.starts_with("~/")) {
+    raise<usage_error>({"the directory (HVCORE_RENDEZVOUS_DIR) is ", in_quotes(group.directory),
+                        ", whose ~ no shell has expanded"});
   }
   if (!group.address.empty()) {
     parse_address(group.address);

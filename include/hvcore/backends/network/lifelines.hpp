@@ -65,6 +65,8 @@ class lifelines {
     watch.wait_slowly(is_done, rest, absent);
     for (const int rank : others()) {
       poller_.watch(at(rank).line.descriptor(), rank);
+      at(rank).is_on_this_host =
+          group.doors[static_cast<std::size_t>(rank)].host() == address_.host();
     }
   }
 
@@ -146,11 +148,16 @@ class lifelines {
 
   [[nodiscard]] bool has_said_goodbye(int rank) const { return at(rank).has_said_goodbye; }
   [[nodiscard]] bool has_ended(int rank) const { return at(rank).line.has_ended(); }
-  [[nodiscard]] bool is_known_gone(int rank) const { return at(rank).line.was_closed(); }
+
+  /// Whether it is sure not to be going on without this rank. A reset from another host proves
+  /// nothing: the rank may have closed the line while the link was cut, and its verdict been lost.
+  [[nodiscard]] bool is_known_gone(int rank) const {
+    return at(rank).line.was_closed() || (at(rank).line.was_reset() && at(rank).is_on_this_host);
+  }
 
   /// Throws if a line has ended without a goodbye.
   void check_none_lost() const {
-    if (lost_ >= 0 && is_known_gone(lost_)) {
+    if (lost_ >= 0 && (at(lost_).line.was_closed() || at(lost_).line.was_reset())) {
       raise_peer_error(lost_, {"rank ", lost_, " died"});
     }
     if (lost_ >= 0) {
@@ -168,6 +175,7 @@ class lifelines {
     tcp_connection line;
     std::deque<record> inbox;
     bool has_said_goodbye = false;
+    bool is_on_this_host = false;
   };
 
   [[nodiscard]] peer& at(int rank) { return peers_[static_cast<std::size_t>(rank)]; }

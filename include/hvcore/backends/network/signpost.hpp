@@ -136,7 +136,7 @@ class signpost {
       std::filesystem::rename(draft, file_, problem);
     }
     if (problem) {
-      raise<backend_error>({"cannot write in the directory (HVCORE_DIRECTORY) ",
+      raise<backend_error>({"cannot write in the directory (HVCORE_RENDEZVOUS_DIR) ",
                             in_quotes(group_.directory), ": ", problem.message()});
     }
     is_written_ = true;

@@ -14,7 +14,7 @@ namespace hvcore::detail::shm {
 /// has given up on it strikes it out. Both compare and swap, so all see the same one happen.
 class agreement {
  public:
-  survivors decide(const team& ranks, bool vote, const watchdog& watch) {
+  vote_result decide(const team& ranks, bool vote, const watchdog& watch) {
     ballot& own = ranks.state(ranks.rank()).ballot;
     std::uint32_t last = own.load() & ~struck_out;
     ++round_;

@@ -19,6 +19,7 @@ struct lineage {
   std::shared_ptr<trace_file> file{new trace_file};
   std::vector<int> root_ranks{};  ///< By rank: its rank in the first ancestor. Empty in that one.
   std::vector<int> parent_ranks{};
+  bool is_replacement = false;
 
   [[nodiscard]] int root_rank(int rank) const {
     const auto index = static_cast<std::size_t>(rank);

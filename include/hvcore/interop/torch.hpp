@@ -1,0 +1,9 @@
+// Data-parallel training with LibTorch. docs/torch.md explains it.
+#pragma once
+
+#include <hvcore/backends/any.hpp>
+#include <hvcore/interop/torch/broadcast.hpp>
+#include <hvcore/interop/torch/distributed_optimizer.hpp>
+#include <hvcore/interop/torch/sync_batch_norm.hpp>
+#include <hvcore/interop/torch/views.hpp>
+#include <hvcore/training.hpp>

@@ -1,0 +1,81 @@
+// Giving every rank one rank's model and optimizer.
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+#include <torch/serialize/archive.h>
+
+#include <optional>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include <hvcore/interop/torch/views.hpp>
+#include <hvcore/training/parameters.hpp>
+
+namespace hvcore {
+namespace detail::libtorch {
+
+inline std::string bytes_of(torch::serialize::OutputArchive& archive) {
+  std::ostringstream stream;
+  archive.save_to(stream);
+  return std::move(stream).str();
+}
+
+inline torch::serialize::InputArchive archive_of(const std::string& bytes,
+                                                 std::optional<torch::Device> device) {
+  torch::serialize::InputArchive archive;
+  std::istringstream stream(bytes);
+  archive.load_from(stream, device);
+  return archive;
+}
+
+template <class Backend>
+void broadcast_all(communicator<Backend>& comm,
+                   const torch::OrderedDict<std::string, torch::Tensor>& tensors,
+                   const char* default_name, broadcast_options options) {
+  std::vector<parameter> all;
+  for (const auto& each : tensors) {
+    all.push_back({each.key(), view_of(each.value(), in_quotes(each.key()))});
+  }
+  options.name = options.name.empty() ? default_name : options.name;
+  broadcast_parameters(comm, all, options);
+}
+
+}  // namespace detail::libtorch
+
+template <class Backend>
+void broadcast_parameters(communicator<Backend>& comm, const torch::nn::Module& model,
+                          const broadcast_options& options = {}) {
+  detail::libtorch::broadcast_all(comm, model.named_parameters(), "parameters", options);
+}
+
+template <class Backend>
+void broadcast_buffers(communicator<Backend>& comm, const torch::nn::Module& model,
+                       const broadcast_options& options = {}) {
+  detail::libtorch::broadcast_all(comm, model.named_buffers(), "buffers", options);
+}
+
+/// All that the optimizer saves: its state, also where only the root has any, and its options.
+template <class Backend>
+void broadcast_optimizer_state(communicator<Backend>& comm, torch::optim::Optimizer& optimizer,
+                               const broadcast_options& options = {}) {
+  const bool is_root = comm.rank() == options.root;
+  torch::serialize::OutputArchive saved;
+  if (is_root) {
+    optimizer.save(saved);
+  }
+  const std::string bytes =
+      comm.broadcast_bytes(is_root ? detail::libtorch::bytes_of(saved) : "", options);
+  std::optional<torch::Device> device;
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    device = group.params().empty() ? device : group.params().front().device();
+  }
+  torch::serialize::InputArchive archive = detail::libtorch::archive_of(bytes, device);
+  if (!is_root && !archive.keys().empty()) {
+    optimizer.state().clear();
+    optimizer.load(archive);
+  }
+}
+
+}  // namespace hvcore

@@ -1,0 +1,124 @@
+// Making any element-wise optimizer work on shards: it is given flat slices of its parameters.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <hvcore/interop/torch/broadcast.hpp>
+
+namespace hvcore::detail::libtorch {
+
+/// The same memory, with the dimensions in the order of its strides: contiguous if it has no gaps.
+inline torch::Tensor in_memory_order(const torch::Tensor& tensor) {
+  if (tensor.is_contiguous()) {
+    return tensor.detach();
+  }
+  std::vector<std::int64_t> order(static_cast<std::size_t>(tensor.dim()));
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](std::int64_t d) { return tensor.stride(d); });
+  return tensor.detach().permute(order);
+}
+
+inline torch::Tensor slice_of(const torch::Tensor& dense, row_range part) {
+  return in_memory_order(dense).view(-1).narrow(0, static_cast<std::int64_t>(part.first),
+                                                static_cast<std::int64_t>(part.count));
+}
+
+/// Gives `to` the state of `from`. Whatever has the shape of `from` goes through `convert`.
+/// Archives are the only way into the state of an optimizer whose type is not known.
+inline void move_state(torch::optim::Optimizer& optimizer, const torch::Tensor& from,
+                       const torch::Tensor& to,
+                       const std::function<torch::Tensor(const torch::Tensor&)>& convert) {
+  const auto found = optimizer.state().find(from.unsafeGetTensorImpl());
+  if (found == optimizer.state().end()) {
+    return;
+  }
+  torch::serialize::OutputArchive saved;
+  found->second->serialize(saved);
+  torch::serialize::InputArchive fields = archive_of(bytes_of(saved), from.device());
+  torch::serialize::OutputArchive converted;
+  for (const std::string& key : fields.keys()) {
+    c10::IValue field;
+    fields.read(key, field);
+    const bool is_by_element = field.isTensor() && field.toTensor().sizes() == from.sizes();
+    converted.write(key, is_by_element ? convert(field.toTensor()) : field);
+  }
+  torch::serialize::InputArchive loaded = archive_of(bytes_of(converted), to.device());
+  found->second->serialize(loaded);
+  std::unique_ptr<torch::optim::OptimizerParamState> state = std::move(found->second);
+  optimizer.state().erase(found);
+  optimizer.state()[to.unsafeGetTensorImpl()] = std::move(state);
+}
+
+/// While it lives, an optimizer has this rank's slice of a parameter in place of the whole.
+class optimizer_shard {
+ public:
+  optimizer_shard(torch::optim::Optimizer& optimizer, torch::Tensor whole, row_range part)
+      : optimizer_(optimizer),
+        whole_(std::move(whole)),
+        part_(part),
+        slice_(slice_of(whole_, part)) {
+    split();
+  }
+
+  optimizer_shard(const optimizer_shard&) = delete;
+  optimizer_shard& operator=(const optimizer_shard&) = delete;
+
+  /// State that has not been merged is dropped.
+  ~optimizer_shard() {
+    optimizer_.state().erase(slice_.unsafeGetTensorImpl());
+    replace(slice_, whole_);
+  }
+
+  void split() {
+    move_state(optimizer_, whole_, slice_, [&](const torch::Tensor& state) {
+      return slice_of(torch::empty_like(whole_, state.options()).copy_(state), part_).clone();
+    });
+    replace(whole_, slice_);
+  }
+
+  /// Collective.
+  template <class Backend>
+  void merge(communicator<Backend>& comm, const allgather_options& options) {
+    move_state(optimizer_, slice_, whole_, [&](const torch::Tensor& state) {
+      torch::Tensor all = torch::empty_like(whole_, state.options());
+      comm.allgather(hvcore::view_of(state), hvcore::view_of(in_memory_order(all).view(-1)),
+                     options);
+      return all;
+    });
+    replace(slice_, whole_);
+  }
+
+  /// Gives the slice its part of the parameter's gradient, if there is one.
+  void follow_gradient() {
+    slice_.mutable_grad() =
+        whole_.grad().defined() ? slice_of(whole_.grad(), part_) : torch::Tensor();
+  }
+
+ private:
+  void replace(const torch::Tensor& from, const torch::Tensor& to) {
+    for (torch::optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
+      for (torch::Tensor& each : group.params()) {
+        if (each.is_same(from)) {
+          each = to;
+        }
+      }
+    }
+  }
+
+  torch::optim::Optimizer& optimizer_;
+  torch::Tensor whole_;
+  row_range part_;
+  torch::Tensor slice_;
+};
+
+}  // namespace hvcore::detail::libtorch

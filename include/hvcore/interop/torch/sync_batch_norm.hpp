@@ -1,0 +1,174 @@
+#pragma once
+
+#include <torch/autograd.h>
+#include <torch/nn/modules/batchnorm.h>
+
+#include <cstdint>
+#include <functional>
+#include <ostream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <hvcore/communicator.hpp>
+#include <hvcore/interop/torch/views.hpp>
+
+namespace hvcore {
+namespace detail::libtorch {
+
+/// A layer's calls on its communicator, whose type is forgotten. Both take doubles on the CPU.
+struct batch_norm_link : torch::CustomClassHolder {
+  std::function<torch::Tensor(const torch::Tensor&)> allgather;
+  std::function<void(const torch::Tensor&)> allreduce;
+};
+
+/// Of each channel, over all ranks.
+struct batch_statistics {
+  double count = 0;
+  torch::Tensor mean;
+  torch::Tensor variance;
+};
+
+/// Half types are normalised in float.
+inline torch::ScalarType working_type(const torch::Tensor& input) {
+  return torch::promote_types(input.scalar_type(), torch::kFloat32);
+}
+
+/// Every dimension but the channels'.
+inline std::vector<std::int64_t> batch_dimensions(const torch::Tensor& input) {
+  std::vector<std::int64_t> dimensions{0};
+  for (std::int64_t dimension = 2; dimension < input.dim(); ++dimension) {
+    dimensions.push_back(dimension);
+  }
+  return dimensions;
+}
+
+/// A value for each channel, shaped to go with `input`.
+inline torch::Tensor by_channel(const torch::Tensor& values, const torch::Tensor& input) {
+  std::vector<std::int64_t> sizes(static_cast<std::size_t>(input.dim()), 1);
+  sizes[1] = input.size(1);
+  return values.to(input.device(), working_type(input)).view(sizes);
+}
+
+/// Ranks share means and variances, not sums of squares, which would cancel.
+inline batch_statistics measure(const torch::Tensor& input, const batch_norm_link& link) {
+  const torch::NoGradGuard outside_the_graph;
+  const torch::Tensor own = torch::zeros({1, 3, input.size(1)}, torch::kFloat64);
+  if (input.numel() != 0) {
+    const auto [mean, variance] =
+        torch::batch_norm_update_stats(input.to(working_type(input)), {}, {}, 0);
+    own[0][0].fill_(input.numel() / input.size(1));
+    own[0][1].copy_(mean);
+    own[0][2].copy_(variance);
+  }
+  const std::vector<torch::Tensor> all = link.allgather(own).unbind(1);
+  const auto count = all[0].sum(0)[0].item<double>();
+  if (count < 2) {
+    raise<usage_error>({"batch norm needs more than one value for each channel, over all ranks"});
+  }
+  const torch::Tensor mean = (all[0] * all[1]).sum(0) / count;
+  return {count, mean, (all[0] * (all[2] + (all[1] - mean).square())).sum(0) / count};
+}
+
+/// `(input - mean) / deviation`, where those two depend on every rank's input.
+class normalise : public torch::autograd::Function<normalise> {
+ public:
+  static torch::Tensor forward(torch::autograd::AutogradContext* context,
+                               const torch::Tensor& input, const batch_statistics& batch,
+                               double epsilon, const c10::intrusive_ptr<batch_norm_link>& link) {
+    const torch::Tensor gain = by_channel((batch.variance + epsilon).rsqrt(), input);
+    torch::Tensor output = (input - by_channel(batch.mean, input)).mul_(gain);
+    context->save_for_backward({output, gain});
+    context->saved_data["count"] = batch.count;
+    context->saved_data["link"] = c10::IValue::make_capsule(link);
+    return output;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& slopes) {
+    if (torch::GradMode::is_enabled()) {
+      raise<usage_error>({"sync_batch_norm has no second derivative, so it cannot create_graph"});
+    }
+    const torch::autograd::variable_list saved = context->get_saved_variables();
+    const torch::Tensor& output = saved[0];
+    const torch::Tensor& slope = slopes[0];
+    const std::vector<std::int64_t> batch = batch_dimensions(output);
+    const torch::Tensor sums = torch::stack({slope.sum(batch), (slope * output).sum(batch)})
+                                   .to(torch::kCPU, torch::kFloat64);
+    static_cast<batch_norm_link&>(*context->saved_data["link"].toCapsule()).allreduce(sums);
+    const torch::Tensor means = sums / context->saved_data["count"].toDouble();
+    const torch::Tensor result =
+        (slope - by_channel(means[0], output)).addcmul_(output, by_channel(means[1], output), -1);
+    return {result.mul_(saved[1]), {}, {}, {}};
+  }
+};
+
+}  // namespace detail::libtorch
+
+/// Batch norm over the batch of all ranks, for an input of any dimensions from (N, C) on. It has
+/// the members and the saved form of torch::nn::BatchNorm2d. While it uses the batch's statistics,
+/// forward and backward are collective. The communicator must outlive it.
+class sync_batch_norm_impl : public torch::nn::BatchNormImplBase<0, sync_batch_norm_impl> {
+ public:
+  /// Without a `name` for its calls, ranks must make their layers in the same order.
+  template <class Backend>
+  sync_batch_norm_impl(communicator<Backend>& comm, const torch::nn::BatchNormOptions& chosen,
+                       std::string name = {})
+      : BatchNormImplBase(chosen) {
+    name = name.empty() ? comm.unique_name("batch_norm") : name;
+    link_->allgather = [&comm, name](const torch::Tensor& own) {
+      return to_torch(comm.allgather(view_of(own), {.name = name + " forward"}));
+    };
+    link_->allreduce = [&comm, name](const torch::Tensor& sums) {
+      comm.allreduce(view_of(sums), {.name = name + " backward"});
+    };
+  }
+
+  torch::Tensor forward(const torch::Tensor& input) {
+    namespace libtorch = detail::libtorch;
+    if (!is_training() && options.track_running_stats()) {
+      return BatchNormImplBase::forward(input);
+    }
+    _check_input_dim(input);
+    const libtorch::batch_statistics batch = libtorch::measure(input, *link_);
+    if (options.track_running_stats()) {
+      track(batch);
+    }
+    const torch::Tensor plain = libtorch::normalise::apply(input, batch, options.eps(), link_);
+    const torch::Tensor output = options.affine()
+                                     ? torch::addcmul(libtorch::by_channel(bias, input), plain,
+                                                      libtorch::by_channel(weight, input))
+                                     : plain.clone();  // What follows may work in place.
+    return output.to(input.scalar_type());
+  }
+
+  void pretty_print(std::ostream& stream) const override {
+    stream << "hvcore::sync_batch_norm(" << options.num_features() << ")";
+  }
+
+ protected:
+  void _check_input_dim(const torch::Tensor& input) override {
+    if (input.dim() < 2 || input.size(1) != options.num_features()) {
+      detail::raise<usage_error>({"sync_batch_norm expects ", options.num_features(),
+                                  " channels in dimension 1, and got the shape ",
+                                  c10::str(input.sizes())});
+    }
+  }
+
+ private:
+  void track(const detail::libtorch::batch_statistics& batch) {
+    num_batches_tracked += 1;
+    const std::optional<double> momentum = options.momentum();
+    const double share = momentum ? *momentum : 1 / num_batches_tracked.item<double>();
+    running_mean.lerp_(batch.mean.to(running_mean.options()), share);
+    running_var.lerp_(
+        (batch.variance * (batch.count / (batch.count - 1))).to(running_var.options()), share);
+  }
+
+  c10::intrusive_ptr<detail::libtorch::batch_norm_link> link_ =
+      c10::make_intrusive<detail::libtorch::batch_norm_link>();
+};
+
+TORCH_MODULE_IMPL(sync_batch_norm, sync_batch_norm_impl);
+
+}  // namespace hvcore

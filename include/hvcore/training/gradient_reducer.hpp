@@ -1,0 +1,329 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <hvcore/training/arithmetic.hpp>
+#include <hvcore/training/parameters.hpp>
+
+namespace hvcore {
+
+/// All but `stream` must be the same on every rank.
+struct reducer_options {
+  /// Before the names of its calls. Without one, ranks make their reducers in the same order.
+  std::string name{};
+
+  reduce_op op = reduce_op::average;  ///< Or sum, or adasum.
+  double prescale = 1;
+  double postscale = 1;
+  detail::compression_choice compression{};  ///< A `hvcore::compression`.
+
+  /// A gradient is sent when it has been marked this often. With 0 it may be marked any number of
+  /// times, and is sent by finish().
+  std::size_t passes_per_step = 1;
+
+  /// The reduced gradients are scaled down so that the 2-norm of all together is at most this.
+  std::optional<double> max_norm{};
+
+  /// Each rank gets the reduced gradient of its own shard of every parameter, and updates that.
+  bool sharded = false;
+
+  /// The one that produces the gradients and updates the values, on a GPU.
+  cuda_stream stream = nullptr;
+};
+
+/// Keeps a model's gradients in a fusion buffer, and reduces each as soon as it is ready.
+/// Parameters go by their place in the list. Several threads may call mark_ready() at once, and one
+/// at a time anything else. The communicator and the values must outlive it.
+template <class Backend, class Space = typename communicator<Backend>::space>
+class gradient_reducer {
+ public:
+  /// Collective. Every rank gets rank 0's values, and gradients of zero.
+  gradient_reducer(communicator<Backend>& comm, std::vector<parameter> parameters,
+                   reducer_options options = {})
+      : comm_(comm),
+        parameters_(std::move(parameters)),
+        options_(std::move(options)),
+        arithmetic_(comm, options_.stream),
+        originals_(detail::find_originals(parameters_)),
+        slots_(parameters_.size()),
+        users_(parameters_.size()) {
+    options_.name = options_.name.empty() ? comm.unique_name("model") : options_.name;
+    check_arguments();
+    detail::check_all_have(comm, options_.name, std::vector{describe_options()});
+    broadcast_parameters(comm, parameters_, {.name = options_.name, .stream = options_.stream});
+    allocate_gradients();
+  }
+
+  [[nodiscard]] std::size_t size() const { return parameters_.size(); }
+  [[nodiscard]] const reducer_options& options() const { return options_; }
+  [[nodiscard]] const fusion_buffer<Space>& buffer() const { return buffer_; }
+
+  /// Contiguous, with the value's type and extents. Leave it alone from its last mark of a step
+  /// until finish().
+  [[nodiscard]] const any_view& gradient(std::size_t index) const {
+    return slot_of(index).gradient;
+  }
+
+  /// This pass has written the gradient, or added to it. A shared one is sent when each of its
+  /// parameters has been marked. For a frozen parameter it does nothing.
+  void mark_ready(std::size_t index) {
+    check_index(index);
+    if (parameters_[index].frozen) {
+      return;
+    }
+    const std::lock_guard lock(mutex_);
+    const std::size_t passes = options_.passes_per_step;
+    if (passes != 0 && slots_[index].marks == passes) {
+      detail::refuse_parameter(parameters_[index],
+                               {"got a gradient in more than ", passes,
+                                " backward pass(es) of one step, which is passes_per_step"});
+    }
+    ++slots_[index].marks;
+    slot& shared = slots_[originals_[index]];
+    if (++shared.all_marks == passes * shared.sharers) {
+      send(originals_[index]);
+    }
+  }
+
+  /// In this step, on this rank.
+  [[nodiscard]] bool is_marked(std::size_t index) const {
+    check_index(index);
+    return slots_[originals_[index]].all_marks != 0;
+  }
+
+  /// Collective. Ends the step: sends what has not been sent, as zeros if it was never marked,
+  /// waits and clips. With `max_norm`, returns the norm before clipping.
+  std::optional<double> finish() {
+    for (const std::size_t index : trained_) {
+      users_[index] = is_marked(index) ? 1 : 0;
+      if (!is_marked(index)) {
+        arithmetic_.zero(
+            {static_cast<std::byte*>(gradient(index).data()), gradient(index).size_bytes()});
+      }
+      if (!slots_[index].is_sent) {
+        send(index);
+      }
+    }
+    for (slot& each : slots_) {
+      each.marks = each.all_marks = 0;
+      each.is_sent = false;
+    }
+    requests_.push_back(
+        comm_.allreduce_async(tensor_view(users_), {.name = options_.name + " users"}));
+    wait();
+    return options_.max_norm ? std::optional(clip(*options_.max_norm)) : std::nullopt;
+  }
+
+  /// Whether any rank marked it in the step that finish() ended. If none did, skip its update.
+  [[nodiscard]] bool was_used(std::size_t index) const {
+    check_index(index);
+    return users_[originals_[index]] != 0;
+  }
+
+  /// The elements that this rank updates, in row-major order: all, unless `sharded`.
+  [[nodiscard]] row_range shard(std::size_t index) const {
+    const std::size_t count = gradient(index).size();
+    return options_.sharded ? shard_rows(count, comm_.rank(), comm_.size()) : row_range{0, count};
+  }
+
+  /// Collective. If `sharded`, gives every rank the values that the others have updated.
+  void gather_values() {
+    for (const std::size_t index : trained_) {
+      if (was_used(index)) {
+        start_gathering(index);
+      }
+    }
+    wait();
+  }
+
+  /// Between steps.
+  void zero_gradients() {
+    if (!requests_.empty()) {
+      detail::raise<usage_error>(
+          {"gradients are being reduced; call finish() before zeroing them"});
+    }
+    arithmetic_.zero({buffer_.data(), buffer_.used()});
+    for (slot& each : slots_) {
+      each.marks = each.all_marks = 0;
+    }
+  }
+
+  /// A whole step: finish(), `update(index, value, gradient)` once for each distinct parameter that
+  /// was used, gather_values() and zero_gradients(). If `sharded`, the views are of the flat shard.
+  template <std::invocable<std::size_t, const any_view&, const any_view&> Update>
+  std::optional<double> step(Update update) {
+    const std::optional<double> norm = finish();
+    for (const std::size_t index : trained_) {
+      if (was_used(index)) {
+        update(index, own(parameters_[index].value, index), own(gradient(index), index));
+        start_gathering(index);
+      }
+    }
+    wait();
+    zero_gradients();
+    return norm;
+  }
+
+ private:
+  /// All but `marks` belongs to the first of the parameters that are shared.
+  struct slot {
+    std::size_t marks = 0;
+    std::size_t all_marks = 0;
+    std::size_t sharers = 0;
+    bool is_sent = false;
+    any_view gradient;
+    call_name gradient_name;
+    call_name value_name;
+  };
+
+  void check_arguments() const {
+    const reduce_op op = options_.op;
+    if (op != reduce_op::average && op != reduce_op::sum && op != reduce_op::adasum) {
+      detail::raise<usage_error>({"gradients take average, sum or adasum, not ", to_string(op)});
+    }
+    if (const double limit = options_.max_norm.value_or(1); std::isnan(limit) || limit <= 0) {
+      detail::raise<usage_error>({"max_norm is ", limit, "; expected more than 0"});
+    }
+    for (const parameter& each : parameters_) {
+      if (!each.frozen) {
+        check_trainable(each);
+      }
+    }
+  }
+
+  void check_trainable(const parameter& each) const {
+    if (!detail::is_floating(each.value.element().type)) {
+      detail::refuse_parameter(each,
+                               {"holds ", to_string(each.value.element()), ", and is not frozen"});
+    }
+    if (each.value.on_device() != detail::is_device_space<Space>) {
+      detail::refuse_parameter(each, {"is in ", detail::space_name(each.value.on_device()),
+                                      ", but the gradients are in ",
+                                      detail::space_name(detail::is_device_space<Space>)});
+    }
+    if (options_.sharded && !each.value.is_contiguous()) {
+      detail::refuse_parameter(each, {"is not contiguous, so it cannot be sharded"});
+    }
+  }
+
+  /// Those that the calls themselves would not compare.
+  [[nodiscard]] std::string describe_options() const {
+    return detail::concat({"max_norm ", options_.max_norm.value_or(0),
+                           options_.sharded ? " and shards" : " and no shards"})
+        .str();
+  }
+
+  void allocate_gradients() {
+    std::size_t bytes = 0;
+    for (std::size_t index = 0; index < size(); ++index) {
+      if (++slots_[originals_[index]].sharers == 1 && !parameters_[index].frozen) {
+        trained_.push_back(index);
+        bytes += fusion_buffer<Space>::bytes_for(parameters_[index].value);
+      }
+    }
+    buffer_ = comm_.template make_fusion_buffer<Space>(bytes, {.name = options_.name + " buffer"});
+    for (const std::size_t index : trained_) {
+      slot& each = slots_[index];
+      each.gradient = buffer_.allocate_like(parameters_[index].value);
+      each.gradient_name = options_.name + " gradient/" + parameters_[index].name;
+      each.value_name = options_.name + " value/" + parameters_[index].name;
+    }
+  }
+
+  void check_index(std::size_t index) const {
+    if (index >= size()) {
+      detail::raise<usage_error>({"there is no parameter ", index, " among ", size()});
+    }
+  }
+
+  [[nodiscard]] const slot& slot_of(std::size_t index) const {
+    check_index(index);
+    if (parameters_[index].frozen) {
+      detail::refuse_parameter(parameters_[index], {"is frozen, and has no gradient"});
+    }
+    return slots_[originals_[index]];
+  }
+
+  static any_view flat(const any_view& whole) { return whole.rebind(whole.data(), whole.size()); }
+
+  [[nodiscard]] any_view own(const any_view& whole, std::size_t index) const {
+    const row_range part = shard(index);
+    std::byte* const first =
+        static_cast<std::byte*>(whole.data()) + part.first * whole.element().size;
+    return options_.sharded ? whole.rebind(first, part.count) : whole;
+  }
+
+  void send(std::size_t index) {
+    slot& ready = slots_[index];
+    const reducer_options& how = options_;
+    // Only allreduce compresses, and Adasum's coefficients are those of a whole tensor.
+    const bool scatters =
+        how.sharded && how.compression == compression::none && how.op != reduce_op::adasum;
+    requests_.push_back(
+        scatters
+            ? comm_.reducescatter_async(
+                  flat(ready.gradient), own(ready.gradient, index),
+                  {ready.gradient_name, how.op, how.prescale, how.postscale, how.stream})
+            : comm_.allreduce_async(ready.gradient, {ready.gradient_name, how.op, how.prescale,
+                                                     how.postscale, how.compression, how.stream}));
+    ready.is_sent = true;
+  }
+
+  void start_gathering(std::size_t index) {
+    if (options_.sharded) {
+      const any_view& value = parameters_[index].value;
+      requests_.push_back(comm_.allgather_async(own(value, index), flat(value),
+                                                {slots_[index].value_name, options_.stream}));
+    }
+  }
+
+  void wait() {
+    try {
+      wait_all(requests_, options_.stream);
+    } catch (...) {
+      requests_.clear();
+      throw;
+    }
+    requests_.clear();
+  }
+
+  double clip(double max_norm) {
+    std::vector<any_view> parts;
+    for (const std::size_t index : trained_) {
+      parts.push_back(own(gradient(index), index));
+    }
+    double squared = arithmetic_.squared_norm(parts);
+    if (options_.sharded) {
+      comm_.allreduce(tensor_view(&squared, {}), {.name = options_.name + " norm"});
+    }
+    const double norm = std::sqrt(squared);
+    if (norm > max_norm && std::isfinite(norm)) {
+      arithmetic_.scale(parts, max_norm / norm);
+    }
+    return norm;
+  }
+
+  communicator<Backend>& comm_;
+  std::vector<parameter> parameters_;
+  reducer_options options_;
+  typename detail::arithmetic_in<Space>::type arithmetic_;
+  std::vector<std::size_t> originals_;
+  std::vector<std::size_t> trained_;  // Originals that are not frozen.
+  fusion_buffer<Space> buffer_;
+
+  std::mutex mutex_;  // Between calls of mark_ready().
+  std::vector<slot> slots_;
+  std::vector<float> users_;       // How many ranks marked each.
+  std::vector<request> requests_;  // Last, so that they end before the memory they use.
+};
+
+}  // namespace hvcore

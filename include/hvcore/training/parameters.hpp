@@ -1,0 +1,121 @@
+// A model's parameters, and the check that all ranks have the same.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <hvcore/communicator.hpp>
+
+namespace hvcore {
+
+struct parameter {
+  std::string name;
+  any_view value;       ///< Parameters with the same elements are shared, and have one gradient.
+  bool frozen = false;  ///< It has no gradient.
+};
+
+namespace detail {
+
+[[noreturn]] inline void refuse_parameter(const parameter& which, text_pieces why) {
+  raise<usage_error>({"the parameter ", in_quotes(which.name), " ", concat(why)});
+}
+
+/// For each parameter, the first that it is shared with, or itself. Throws if two have one name.
+inline std::vector<std::size_t> find_originals(std::span<const parameter> all) {
+  std::set<std::string_view> names;
+  std::map<const void*, std::size_t> by_address;
+  std::vector<std::size_t> originals;
+  for (const parameter& each : all) {
+    if (!names.insert(each.name).second) {
+      refuse_parameter(each, {"is listed twice"});
+    }
+    const std::size_t own = originals.size();
+    originals.push_back(
+        each.value.empty() ? own : by_address.try_emplace(each.value.data(), own).first->second);
+    const parameter& original = all[originals.back()];
+    if (each.value.extents() != original.value.extents() ||
+        each.value.element() != original.value.element() || each.frozen != original.frozen ||
+        !same_strides(*raw_view_of(each.value).where, *raw_view_of(original.value).where)) {
+      refuse_parameter(each,
+                       {"lies where ", in_quotes(original.name), " does, but differs from it"});
+    }
+  }
+  return originals;
+}
+
+inline std::string describe(const parameter& which, const parameter& original) {
+  return concat(
+             {in_quotes(which.name), " (", to_string(which.value.element()), " ",
+              shape_text(which.value.extents()), which.frozen ? ", frozen" : "",
+              &which != &original ? concat({", shared with ", in_quotes(original.name)}) : text(),
+              ")"})
+      .str();
+}
+
+/// Collective. Throws mismatch_error on all ranks unless their `lines` are the same. Calls with
+/// different names would only wait for each other.
+template <class Backend>
+void check_all_have(communicator<Backend>& comm, const std::string& name,
+                    std::span<const std::string> lines) {
+  text own;
+  for (const std::string& line : lines) {
+    write_text(own, line);
+  }
+  const std::string first = comm.broadcast_bytes(own.str(), {.name = name});
+  record_reader theirs(first);
+  text difference;
+  for (std::size_t index = 0; difference.empty() && (index < lines.size() || !theirs.empty());
+       ++index) {
+    const std::string_view wanted = theirs.empty() ? "nothing more" : theirs.read_text();
+    const std::string_view found =
+        index < lines.size() ? std::string_view(lines[index]) : "nothing more";
+    if (found != wanted) {
+      difference = concat({"where rank 0 has ", wanted, ", rank ", comm.rank(), " has ", found});
+    }
+  }
+  for (const std::string& each :
+       comm.allgather_bytes(difference.str(), {.name = name + " compared"})) {
+    if (!each.empty()) {
+      raise<mismatch_error>({"ranks disagree about ", in_quotes(name), ": ", each});
+    }
+  }
+}
+
+template <class Backend>
+void check_same_parameters(communicator<Backend>& comm, const std::string& name,
+                           std::span<const parameter> all, std::string_view settings = {}) {
+  const std::vector<std::size_t> originals = find_originals(all);
+  std::vector<std::string> lines{std::string(settings)};
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    lines.push_back(describe(all[index], all[originals[index]]));
+  }
+  check_all_have(comm, name, lines);
+}
+
+}  // namespace detail
+
+/// Gives every rank the root's values. Throws mismatch_error if the ranks' lists differ.
+template <class Backend>
+void broadcast_parameters(communicator<Backend>& comm, std::span<const parameter> all,
+                          const broadcast_options& options = {}) {
+  const std::string name = options.name.empty() ? "parameters" : std::string(options.name.view());
+  detail::check_same_parameters(comm, name, all);
+  const std::vector<std::size_t> originals = detail::find_originals(all);
+  std::vector<request> requests;
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    if (originals[index] == index) {
+      requests.push_back(comm.broadcast_async(
+          all[index].value,
+          {.name = name + "/" + all[index].name, .root = options.root, .stream = options.stream}));
+    }
+  }
+  wait_all(requests);
+}
+
+}  // namespace hvcore
