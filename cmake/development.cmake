@@ -4,6 +4,7 @@ option(HVCORE_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 option(HVCORE_USE_MPI "Build the programs that need MPI, if it is found" ON)
 option(HVCORE_USE_GLOO "Build the programs that need Gloo, if it is found" ON)
 option(HVCORE_USE_CUDA "Build the GPU programs with nvcc, not against the stand-in" OFF)
+option(HVCORE_USE_TORCH "Build the programs that need LibTorch" OFF)
 set(HVCORE_SANITIZERS "" CACHE STRING "Passed to -fsanitize=")
 
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -46,6 +47,13 @@ if(HVCORE_USE_CUDA)
     message(FATAL_ERROR "${problem}")
   endif()
   enable_language(CUDA)
+endif()
+
+if(HVCORE_USE_TORCH)
+  find_package(Torch REQUIRED)
+  add_library(libtorch INTERFACE)
+  target_link_libraries(libtorch INTERFACE ${TORCH_LIBRARIES})
+  target_link_directories(libtorch INTERFACE ${TORCH_INSTALL_PREFIX}/lib)  # For conda's libstdc++.
 endif()
 
 # Installing needs only CMake, so a missing library leaves programs out instead of failing.

@@ -1,8 +1,5 @@
 add_executable(conformance_shm on_shm.cpp)
-add_executable(conformance_minimal on_minimal.cpp)
 target_link_libraries(conformance_shm PRIVATE test_support)
-target_link_libraries(conformance_minimal PRIVATE test_support)
-target_compile_options(conformance_minimal PRIVATE -O1)
 
 add_executable(conformance_any on_any.cpp)
 target_link_libraries(conformance_any PRIVATE test_support every_backend)
@@ -25,7 +22,9 @@ foreach(ranks 1 2 3 4 7)
       PROPERTIES RUN_SERIAL TRUE LABELS mpi ENVIRONMENT HVCORE_BACKEND=mpi)
   endif()
 endforeach()
-add_timed_test(conformance.minimal.3 COMMAND conformance_minimal 3 PROPERTIES RUN_SERIAL TRUE)
+if(TARGET custom_backend)
+  add_timed_test(conformance.custom.3 COMMAND custom_backend 3 PROPERTIES RUN_SERIAL TRUE)
+endif()
 
 # LAYOUT gives the host of each rank.
 function(add_test_on_hosts part backend layout)

@@ -18,17 +18,23 @@ foreach(check IN LISTS checks)
     PROPERTIES TIMEOUT 300)
 endforeach()
 
-# Every header compiles alone.
+add_timed_test(package.framework_fork
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-package framework_fork ${CMAKE_COMMAND}
+          ${CMAKE_CXX_COMPILER}
+  PROPERTIES LABELS long)
+
+# Every header compiles alone. LibTorch's take too long for more than their tests.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
   ${PROJECT_SOURCE_DIR}/include/*.hpp)
-foreach(component IN LISTS missing)
+foreach(component IN LISTS missing ITEMS torch)
   list(FILTER headers EXCLUDE REGEX ${component})
 endforeach()
 add_library(headers_alone OBJECT)
 build_for_long_tests(headers_alone)
 set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(headers_alone PRIVATE -O0)
-target_link_libraries(headers_alone PRIVATE every_backend $<TARGET_NAME_IF_EXISTS:stand_in>)
+target_link_libraries(headers_alone PRIVATE every_backend interop_libraries
+  $<TARGET_NAME_IF_EXISTS:stand_in>)
 foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT ${header}.cpp CONTENT "#include <${header}>\n")
   target_sources(headers_alone PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${header}.cpp)

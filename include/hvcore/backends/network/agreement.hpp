@@ -173,10 +173,11 @@ class agreement {
     }
   }
 
+  /// Of the whole group, not of the last round's: a ballot may have come long after it was cast, so
+  /// a side could otherwise shed its opponents one at a time.
   void check_majority(const std::vector<int>& present, const shrink_options& options) const {
-    const std::vector<int> silent = lines_.ranks_where([&](int rank) {
-      return contains(members_, rank) && !contains(present, rank) && !lines_.is_known_gone(rank);
-    });
+    const std::vector<int> silent = lines_.ranks_where(
+        [&](int rank) { return !contains(present, rank) && !lines_.is_known_gone(rank); });
     if (options.needs_majority && !silent.empty() &&
         (silent.size() > present.size() ||
          (silent.size() == present.size() && silent.front() < present.front()))) {

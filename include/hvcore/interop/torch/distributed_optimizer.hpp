@@ -192,7 +192,7 @@ class distributed_optimizer {
     if (!gradient.defined()) {
       return;
     }
-    if (!gradient.is_alias_of(each.bucket)) {
+    if (!gradient.has_storage() || !gradient.is_alias_of(each.bucket)) {
       const torch::NoGradGuard outside_the_graph;
       each.bucket.copy_(gradient.to_dense());
       gradient = each.bucket.detach();
