@@ -2,6 +2,8 @@
 // communication at all, with one MPI_Allreduce for each parameter, and with hvcore.
 // usage: mpirun -n RANKS convnet_benchmark
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <vector>
@@ -14,12 +16,11 @@
 
 namespace {
 
-constexpr int images_a_rank = 60;
-constexpr int steps_a_call = 10;  // Independent copies do not wait for each other between them.
+constexpr int steps_a_call = 3;  // Independent copies do not wait for each other between them.
 
 class replica {
  public:
-  explicit replica(int rank) {
+  replica(int rank, int images_a_rank) {
     torch::manual_seed(rank + 1);
     images_ = torch::rand({images_a_rank, 1, 28, 28});
     labels_ = torch::randint(10, {images_a_rank});
@@ -64,13 +65,12 @@ class replica {
   torch::Tensor labels_;
 };
 
-bool compare() {
-  torch::set_num_threads(1);
+bool compare(int images_a_rank, int turns) {
   hvcore::communicator<hvcore::shm_backend> comm;
-  replica alone(comm.rank());
-  replica by_mpi(comm.rank());
-  replica whole(comm.rank());
-  replica split(comm.rank());
+  replica alone(comm.rank(), images_a_rank);
+  replica by_mpi(comm.rank(), images_a_rank);
+  replica whole(comm.rank(), images_a_rank);
+  replica split(comm.rank(), images_a_rank);
   hvcore::distributed_optimizer plain(comm, whole.sgd, *whole.model);
   hvcore::distributed_optimizer sharded(comm, split.sgd, *split.model, {.sharded = true});
   const std::vector contenders{alone.with("independent copies", alone.sgd, false),
@@ -78,7 +78,7 @@ bool compare() {
                                            [&] { by_mpi.average_with_mpi(comm.size()); }),
                                whole.with("hvcore", plain, true),
                                split.with("hvcore, sharded", sharded, true)};
-  const std::vector<benchmark::result> results = benchmark::race(contenders, 40, 1);
+  const std::vector<benchmark::result> results = benchmark::race(contenders, turns, 1);
   if (comm.rank() == 0) {
     std::printf("# %d ranks of %d images; milliseconds a step\n", comm.size(), images_a_rank);
     std::printf("# %-22s %8s %8s %8s %7s %8s\n", "contender", "median", "25%", "75%", "#wrong",
@@ -97,5 +97,10 @@ bool compare() {
 }  // namespace
 
 int main() {
-  return benchmark::run_main(compare);
+  // Otherwise glibc returns the activations' pages in some steps and not in others, by the chance
+  // of what lies behind them, and that outweighs all that is measured here.
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe)
+  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);   // NOLINT(concurrency-mt-unsafe)
+  torch::set_num_threads(1);
+  return benchmark::run_main([] { return compare(60, 100) && compare(4, 300); });
 }
