@@ -164,7 +164,7 @@ class tensor_view<Void, any_space> {
 
   friend detail::raw_view raw_view_of(const tensor_view& view) {
     // NOLINTNEXTLINE(*-const-cast): see raw_view::data.
-    auto* const data = static_cast<std::byte*>(const_cast<void*>(view.data_));
+    auto* const data = const_cast<std::byte*>(static_cast<const std::byte*>(view.data_));
     return {data, view.element_, view.kernels_, &view.layout_, view.on_device_};
   }
 

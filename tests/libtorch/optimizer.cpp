@@ -43,7 +43,8 @@ TEST_CASE("clipping matches LibTorch's") {
                                             {.max_norm = 0.1, .sharded = sharded});
     auto wanted = norms.begin();
     train(own.model, optimizer, comm.rank(), comm.size(), {}, [&] {
-      expect(*wanted > 0.1 && std::abs(optimizer.synchronize().value_or(0) - *wanted++) < 1e-4);
+      expect(*wanted > 0.1 && std::abs(optimizer.synchronize().value_or(0) - *wanted) < 1e-4);
+      ++wanted;
     });
     expect_alike(own.model, whole.model, 1e-5);  // LibTorch adds 1e-6 to the norm.
   });

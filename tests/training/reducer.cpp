@@ -174,7 +174,8 @@ TEST_CASE("models that differ between ranks, and misuse, are named") {
     std::vector<float> floats(6);
     std::vector<int> integers(6);
     const hvcore::parameter x{"x", tensor_view(floats)};
-    const auto make = [&](std::vector<hvcore::parameter> all, hvcore::reducer_options how = {}) {
+    const auto make = [&](const std::vector<hvcore::parameter>& all,
+                          const hvcore::reducer_options& how = {}) {
       return [&comm, all, how] { return reducer(comm, all, how).size(); };
     };
     const bool is_odd = comm.rank() == 1;

@@ -67,8 +67,12 @@ struct line_copy {
 
 [[gnu::noinline]] inline void run_line_job(line_job job) {
 #if defined(__x86_64__)
-  job.when = reinterpret_cast<std::uintptr_t>(job.to) % 16 == 0 ? job.when : reuse::soon;
-  run_vectorised<line_copy>(best_instruction_set(), job);
+  // Among stores to another core's lines, streaming ones are five times slower on Intel's Xeons.
+  const instruction_set set = best_instruction_set();
+  const bool streams =
+      __builtin_cpu_is("amd") && reinterpret_cast<std::uintptr_t>(job.to) % 16 == 0;
+  job.when = streams ? job.when : reuse::soon;
+  run_vectorised<line_copy>(set, job);
   if (job.when == reuse::never) {
     asm volatile("sfence" ::: "memory");  // No release orders such stores.
   }

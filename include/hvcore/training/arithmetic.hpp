@@ -56,7 +56,7 @@ class host_arithmetic {
 
   template <class T>
   static double square(T value) {
-    const double wide = static_cast<wide_t<T>>(value);
+    const auto wide = static_cast<double>(static_cast<wide_t<T>>(value));
     return wide * wide;
   }
 

@@ -298,6 +298,7 @@ class gradient_reducer {
 
   double clip(double max_norm) {
     std::vector<any_view> parts;
+    parts.reserve(trained_.size());
     for (const std::size_t index : trained_) {
       parts.push_back(own(gradient(index), index));
     }
