@@ -141,6 +141,47 @@ TEST_CASE("gradients outlive the wrapper, and its hooks do not") {
   });
 }
 
+TEST_CASE("a gradient may be changed after synchronize(), and not before") {
+  const bool sharded = GENERATE(false, true);
+  run_torch_ranks(2, [&](communicator& comm) {
+    const torch::Tensor x = torch::zeros(4, torch::requires_grad());
+    torch::optim::SGD sgd({x}, 1);
+    hvcore::distributed_optimizer optimizer(comm, sgd, nn::Module(), {.sharded = sharded});
+    x.sum().backward();
+    nn::utils::clip_grad_norm_(x, 0.1);
+    expect_error<hvcore::usage_error>([&] { optimizer.step(); }, {"call synchronize() first"});
+    optimizer.zero_grad(false);
+    x.sum().backward();
+    optimizer.synchronize();
+    x.mutable_grad() = x.grad() * 3;
+    optimizer.step();
+    expect(x.eq(-3).all().item<bool>());
+  });
+}
+
+TEST_CASE("a released optimizer has its whole state, and a slice of one is refused") {
+  run_torch_ranks(2, [](communicator& comm) {
+    trainee whole(0, nullptr, "Adam");
+    train(whole.model, *whole.optimizer, 0, 1, {});
+
+    trainee own(0, &comm, "Adam");
+    hvcore::distributed_optimizer first(comm, *own.optimizer, own.model, {.sharded = true});
+    train(own.model, first, comm.rank(), comm.size(), {.end_step = 3});
+    std::stringstream slices;
+    torch::save(*own.optimizer, slices);
+    first.release();
+    hvcore::distributed_optimizer second(comm, *own.optimizer, own.model);
+    train(own.model, second, comm.rank(), comm.size(), {.first_step = 3});
+    expect_alike(own.model, whole.model, 1e-9);
+
+    torch::load(*whole.optimizer, slices);
+    const auto wrap = [&] {
+      hvcore::distributed_optimizer(comm, *whole.optimizer, whole.model, {.sharded = true}).step();
+    };
+    expect_error<hvcore::usage_error>(wrap, {"saved while sharded"});
+  });
+}
+
 TEST_CASE("what would let replicas drift apart is refused") {
   run_torch_ranks(2, [](communicator& comm) {
     using hvcore::usage_error;

@@ -34,8 +34,10 @@ TEST_CASE("an unsupported dtype, layout or device is named") {
     expect_error<hvcore::usage_error>(
         [&] { comm.allreduce(hvcore::view_of(torch::ones(1).expand(3))); }, {"coincide"});
     nn::Module model;
-    model.register_buffer("phase", torch::ones(2, torch::kComplexFloat));
-    expect_error<hvcore::usage_error>([&] { hvcore::broadcast_buffers(comm, model); }, {"'phase'"});
+    model.register_buffer("phase", torch::ones(1, torch::kComplexFloat).expand(3));
+    hvcore::broadcast_buffers(comm, model);
+    model.register_buffer("mask", torch::ones(2).to_sparse());
+    expect_error<hvcore::usage_error>([&] { hvcore::broadcast_buffers(comm, model); }, {"'mask'"});
   });
 }
 

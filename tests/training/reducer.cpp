@@ -154,6 +154,27 @@ TEST_CASE("two models with the same names share a communicator, marked from many
   run_ranks(2, body, {}, hvcore::rank_kind::thread);
 }
 
+TEST_CASE("a step may be looked at before it is taken, or discarded by all ranks alike") {
+  run_ranks(2, [](communicator& comm) {
+    std::vector<float> value(4);
+    reducer gradients(comm, {{"x", tensor_view(value)}}, {.max_norm = 10});
+    for (const bool takes : {false, true}) {
+      add_to(gradients.gradient(0), 1);
+      gradients.mark_ready(0);
+      if (takes) {
+        expect(gradients.finish() == 2 && gradients.step(descend) == 2);
+      } else {
+        gradients.discard();
+      }
+    }
+    expect_all(value, -1);
+    const auto disagree = [&] {
+      comm.rank() == 0 ? gradients.discard() : void(gradients.finish());
+    };
+    expect_error<hvcore::mismatch_error>(disagree, {"discarded"});
+  });
+}
+
 TEST_CASE("a rank that runs out of data can join") {
   run_ranks(2, [](communicator& comm) {
     std::vector<float> value(100);
@@ -187,6 +208,7 @@ TEST_CASE("models that differ between ranks, and misuse, are named") {
     expect_error<mismatch_error>(make({x}, {.sharded = is_odd}), {"no shards"});
     expect_error<usage_error>(make({x, x}), {"'x' is listed twice"});
     expect_error<usage_error>(make({x, {"part", tensor_view(floats.data(), 3)}}), {"where 'x'"});
+    expect_error<usage_error>(make({x, {"end", tensor_view(&floats[3], 3)}}), {"overlaps 'x'"});
     expect_error<usage_error>(make({{"n", tensor_view(integers)}}), {"'n' holds int32"});
     expect_error<usage_error>(
         make({{"s", tensor_view(floats.data(), {3}, {2})}}, {.sharded = true}),

@@ -55,7 +55,7 @@ class gradient_reducer {
         arithmetic_(comm, options_.stream),
         originals_(detail::find_originals(parameters_)),
         slots_(parameters_.size()),
-        users_(parameters_.size()) {
+        users_(parameters_.size() + 2) {
     options_.name = options_.name.empty() ? comm.unique_name("model") : options_.name;
     check_arguments();
     detail::check_all_have(comm, options_.name, std::vector{describe_options()});
@@ -81,6 +81,7 @@ class gradient_reducer {
       return;
     }
     const std::lock_guard lock(mutex_);
+    is_finished_ = false;
     const std::size_t passes = options_.passes_per_step;
     if (passes != 0 && slots_[index].marks == passes) {
       detail::refuse_parameter(parameters_[index],
@@ -103,24 +104,16 @@ class gradient_reducer {
   /// Collective. Ends the step: sends what has not been sent, as zeros if it was never marked,
   /// waits and clips. With `max_norm`, returns the norm before clipping.
   std::optional<double> finish() {
-    for (const std::size_t index : trained_) {
-      users_[index] = is_marked(index) ? 1 : 0;
-      if (!is_marked(index)) {
-        arithmetic_.zero(
-            {static_cast<std::byte*>(gradient(index).data()), gradient(index).size_bytes()});
-      }
-      if (!slots_[index].is_sent) {
-        send(index);
-      }
-    }
-    for (slot& each : slots_) {
-      each.marks = each.all_marks = 0;
-      each.is_sent = false;
-    }
-    requests_.push_back(
-        comm_.allreduce_async(tensor_view(users_), {.name = options_.name + " users"}));
-    wait();
-    return options_.max_norm ? std::optional(clip(*options_.max_norm)) : std::nullopt;
+    end_step(outcome::finished);
+    norm_ = options_.max_norm ? std::optional(clip(*options_.max_norm)) : std::nullopt;
+    is_finished_ = true;
+    return norm_;
+  }
+
+  /// Collective. Ends the step without a result, and zeroes the gradients.
+  void discard() {
+    end_step(outcome::discarded);
+    zero_gradients();
   }
 
   /// Whether any rank marked it in the step that finish() ended. If none did, skip its update.
@@ -137,6 +130,7 @@ class gradient_reducer {
 
   /// Collective. If `sharded`, gives every rank the values that the others have updated.
   void gather_values() {
+    is_finished_ = false;
     for (const std::size_t index : trained_) {
       if (was_used(index)) {
         start_gathering(index);
@@ -149,19 +143,21 @@ class gradient_reducer {
   void zero_gradients() {
     if (!requests_.empty()) {
       detail::raise<usage_error>(
-          {"gradients are being reduced; call finish() before zeroing them"});
+          {"gradients are being reduced; call finish() or discard() before zeroing them"});
     }
+    is_finished_ = false;
     arithmetic_.zero({buffer_.data(), buffer_.used()});
     for (slot& each : slots_) {
       each.marks = each.all_marks = 0;
     }
   }
 
-  /// A whole step: finish(), `update(index, value, gradient)` once for each distinct parameter that
-  /// was used, gather_values() and zero_gradients(). If `sharded`, the views are of the flat shard.
+  /// A whole step: finish() unless it has just been called, `update(index, value, gradient)` once
+  /// for each distinct parameter that was used, gather_values() and zero_gradients(). If `sharded`,
+  /// the views are of the flat shard.
   template <std::invocable<std::size_t, const any_view&, const any_view&> Update>
   std::optional<double> step(Update update) {
-    const std::optional<double> norm = finish();
+    const std::optional<double> norm = is_finished_ ? norm_ : finish();
     for (const std::size_t index : trained_) {
       if (was_used(index)) {
         update(index, own(parameters_[index].value, index), own(gradient(index), index));
@@ -174,6 +170,8 @@ class gradient_reducer {
   }
 
  private:
+  enum class outcome : bool { finished, discarded };
+
   /// All but `marks` belongs to the first of the parameters that are shared.
   struct slot {
     std::size_t marks = 0;
@@ -262,6 +260,35 @@ class gradient_reducer {
     return options_.sharded ? whole.rebind(first, part.count) : whole;
   }
 
+  void end_step(outcome own) {
+    for (const std::size_t index : trained_) {
+      users_[index] = is_marked(index) ? 1 : 0;
+      if (!is_marked(index)) {
+        arithmetic_.zero(
+            {static_cast<std::byte*>(gradient(index).data()), gradient(index).size_bytes()});
+      }
+      if (!slots_[index].is_sent) {
+        send(index);
+      }
+    }
+    for (slot& each : slots_) {
+      each.marks = each.all_marks = 0;
+      each.is_sent = false;
+    }
+    float& finishers = users_[size()];
+    float& discarders = users_[size() + 1];
+    finishers = own == outcome::finished ? 1 : 0;
+    discarders = 1 - finishers;
+    requests_.push_back(
+        comm_.allreduce_async(tensor_view(users_), {.name = options_.name + " users"}));
+    wait();
+    if (finishers != 0 && discarders != 0) {
+      detail::raise<mismatch_error>(
+          {"ranks disagree about ", detail::in_quotes(options_.name),
+           ": some have finished a step that others have discarded; call discard() on all"});
+    }
+  }
+
   void send(std::size_t index) {
     slot& ready = slots_[index];
     const reducer_options& how = options_;
@@ -323,7 +350,9 @@ class gradient_reducer {
 
   std::mutex mutex_;  // Between calls of mark_ready().
   std::vector<slot> slots_;
-  std::vector<float> users_;       // How many ranks marked each.
+  bool is_finished_ = false;
+  std::optional<double> norm_;
+  std::vector<float> users_;       // How many ranks marked each, finished and discarded.
   std::vector<request> requests_;  // Last, so that they end before the memory they use.
 };
 

@@ -1,8 +1,8 @@
 // A model's parameters, and the check that all ranks have the same.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <set>
 #include <span>
@@ -26,6 +26,19 @@ namespace detail {
   raise<usage_error>({"the parameter ", in_quotes(which.name), " ", concat(why)});
 }
 
+inline void check_apart(std::span<const parameter> all,
+                        const std::map<const void*, std::size_t>& by_address) {
+  const parameter* before = nullptr;
+  for (const auto& [address, index] : by_address) {
+    if (before != nullptr && before->value.is_contiguous() &&
+        std::less<const void*>()(
+            address, static_cast<std::byte*>(before->value.data()) + before->value.size_bytes())) {
+      refuse_parameter(all[index], {"overlaps ", in_quotes(before->name)});
+    }
+    before = all[index].frozen ? before : &all[index];
+  }
+}
+
 /// For each parameter, the first that it is shared with, or itself. Throws if two have one name.
 inline std::vector<std::size_t> find_originals(std::span<const parameter> all) {
   std::set<std::string_view> names;
@@ -46,6 +59,7 @@ inline std::vector<std::size_t> find_originals(std::span<const parameter> all) {
                        {"lies where ", in_quotes(original.name), " does, but differs from it"});
     }
   }
+  check_apart(all, by_address);
   return originals;
 }
 

@@ -5,6 +5,7 @@
 #include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
+#include <cstdint>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -30,13 +31,28 @@ inline torch::serialize::InputArchive archive_of(const std::string& bytes,
   return archive;
 }
 
+/// The same memory as real numbers, each once, for a buffer that is complex or expanded.
+inline torch::Tensor distinct_elements(const torch::Tensor& tensor) {
+  if (tensor.layout() != torch::kStrided || tensor.is_nested()) {
+    return tensor;
+  }
+  torch::Tensor plain =
+      tensor.is_complex() ? torch::view_as_real(tensor.detach()) : tensor.detach();
+  for (std::int64_t dimension = 0; dimension < plain.dim(); ++dimension) {
+    if (plain.stride(dimension) == 0) {
+      plain = plain.slice(dimension, 0, 1);
+    }
+  }
+  return plain;
+}
+
 template <class Backend>
 void broadcast_all(communicator<Backend>& comm,
                    const torch::OrderedDict<std::string, torch::Tensor>& tensors,
                    const char* default_name, broadcast_options options) {
   std::vector<parameter> all;
   for (const auto& each : tensors) {
-    all.push_back({each.key(), view_of(each.value(), in_quotes(each.key()))});
+    all.push_back({each.key(), view_of(distinct_elements(each.value()), in_quotes(each.key()))});
   }
   options.name = options.name.empty() ? default_name : options.name;
   broadcast_parameters(comm, all, options);

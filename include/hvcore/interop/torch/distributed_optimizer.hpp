@@ -14,6 +14,7 @@
 
 #include <hvcore/interop/torch/gradient_hook.hpp>
 #include <hvcore/interop/torch/optimizer_shards.hpp>
+#include <hvcore/interop/torch/sent_gradient.hpp>
 #include <hvcore/training/gradient_reducer.hpp>
 
 namespace hvcore {
@@ -31,7 +32,8 @@ class distributed_optimizer {
         optimizer_(optimizer),
         entries_(list_parameters(model, options)),
         listed_(count_parameters()),
-        reducer_(comm, describe_parameters(), options) {
+        passes_per_step_(options.passes_per_step),
+        reducer_(comm, describe_parameters(), marked_once(options)) {
     broadcast_buffers(comm, model, {.name = name_for("buffers"), .stream = options.stream});
     broadcast_optimizer_state(comm, optimizer, {.name = name_for("optimizer")});
     for (std::size_t index = 0; index < entries_.size(); ++index) {
@@ -50,7 +52,6 @@ class distributed_optimizer {
     if (!is_synchronized_) {
       check_parameters_are_unchanged();
       finish();
-      is_synchronized_ = true;
     }
     return norm_;
   }
@@ -58,6 +59,7 @@ class distributed_optimizer {
   /// Collective.
   void step() {
     synchronize();
+    std::ranges::for_each(shards_, &shard::follow_gradient);
     optimizer_.step();
     end_step();
   }
@@ -68,6 +70,7 @@ class distributed_optimizer {
       torch::Tensor own = closure().detach().clone();
       is_synchronized_ = false;
       synchronize();
+      std::ranges::for_each(shards_, &shard::follow_gradient);
       comm_.allreduce(view_of(own), {.name = name_for("loss"),
                                      .op = reduce_op::average,
                                      .stream = reducer_.options().stream});
@@ -77,10 +80,20 @@ class distributed_optimizer {
     return loss;
   }
 
-  /// After a backward pass that no step() has followed, all ranks must call it.
+  /// Collective. Gives up the gradients of a step.
+  void discard() {
+    forget_passes();
+    reducer_.discard();
+    zero_grad();
+  }
+
+  /// If gradients are being reduced it discards them, and then all ranks must do that.
   void zero_grad(bool set_to_none = true) {
-    if (has_marks()) {
-      reducer_.finish();
+    const bool has_sent =
+        std::ranges::any_of(entries_, [](const entry& each) { return each.sent.has_value(); });
+    forget_passes();
+    if (has_sent) {
+      reducer_.discard();
     }
     is_synchronized_ = false;
     const torch::NoGradGuard outside_the_graph;
@@ -102,6 +115,18 @@ class distributed_optimizer {
     std::ranges::for_each(shards_, &shard::split);
   }
 
+  /// Collective if `sharded`. Leaves the optimizer whole and on its own, to be used or wrapped
+  /// anew.
+  void release() {
+    zero_grad();
+    hooks_.clear();
+    for (; !shards_.empty(); shards_.pop_front()) {
+      shards_.front().merge(comm_,
+                            {.name = name_for("state"), .stream = reducer_.options().stream});
+    }
+    is_released_ = true;
+  }
+
  private:
   using shard = detail::libtorch::optimizer_shard;
 
@@ -112,7 +137,15 @@ class distributed_optimizer {
     bool is_trained = false;
     const void* address = nullptr;
     torch::Tensor bucket{};  ///< Its gradient in the fusion buffer.
+    std::size_t passes = 0;
+    std::optional<detail::libtorch::sent_gradient> sent{};
   };
+
+  /// Passes add up in grad(), and only their sum goes to the reducer.
+  static reducer_options marked_once(reducer_options options) {
+    options.passes_per_step = 1;
+    return options;
+  }
 
   /// Each once: the model's, and then any others of the optimizer's.
   [[nodiscard]] std::vector<entry> list_parameters(const torch::nn::Module& model,
@@ -179,40 +212,52 @@ class distributed_optimizer {
     each.bucket = torch::from_blob(
         reducer_.gradient(index).data(), each.value.sizes(), each.value.strides(),
         [memory = reducer_.buffer().memory()](void* /*data*/) {}, each.value.options());
-    hooks_.emplace_back(each.value, [this, index] { take_gradient(index); });
+    hooks_.emplace_back(each.value, [this, index] { count_pass(index); });
     if (reducer_.options().sharded) {
       shards_.emplace_back(optimizer_, each.value, reducer_.shard(index));
     }
   }
 
-  /// Autograd adds to a gradient where it lies, so only a step's first pass needs the copy.
-  void take_gradient(std::size_t index) {
+  void count_pass(std::size_t index) {
+    entry& each = entries_[index];
+    is_synchronized_ = false;
+    if (each.sent) {
+      detail::raise<usage_error>({"the parameter ", detail::in_quotes(each.name),
+                                  " got a gradient in more than ", passes_per_step_,
+                                  " backward pass(es) of one step, which is passes_per_step"});
+    }
+    if (each.value.grad().defined() && ++each.passes == passes_per_step_) {
+      send(index);
+      each.sent.emplace(each.value.grad());
+    }
+  }
+
+  /// A copy goes, so that nothing which the application does to grad() races with the reduction.
+  void send(std::size_t index) {
+    const torch::NoGradGuard outside_the_graph;
     entry& each = entries_[index];
     torch::Tensor& gradient = each.value.mutable_grad();
-    if (!gradient.defined()) {
-      return;
+    if (gradient.has_storage() && gradient.is_alias_of(each.bucket)) {
+      gradient = gradient.clone();
     }
-    if (!gradient.has_storage() || !gradient.is_alias_of(each.bucket)) {
-      const torch::NoGradGuard outside_the_graph;
-      each.bucket.copy_(gradient.to_dense());
-      gradient = each.bucket.detach();
-    }
-    is_synchronized_ = false;
+    each.bucket.copy_(gradient.to_dense());
     reducer_.mark_ready(index);
   }
 
-  [[nodiscard]] bool has_marks() const {
-    for (std::size_t index = 0; index < entries_.size(); ++index) {
-      if (reducer_.is_marked(index)) {
-        return true;
-      }
+  void forget_passes() {
+    for (entry& each : entries_) {
+      each.passes = 0;
+      each.sent.reset();
     }
-    return false;
   }
 
   /// Replicas would drift apart without a word.
   void check_parameters_are_unchanged() const {
-    constexpr const char* advice = " since the distributed_optimizer was made; make a new one";
+    constexpr const char* advice =
+        " since the distributed_optimizer was made; release() it, and make a new one";
+    if (is_released_) {
+      detail::raise<usage_error>({"the distributed_optimizer has been released"});
+    }
     if (count_parameters() != listed_) {
       detail::raise<usage_error>({"the optimizer's list of parameters has changed", advice});
     }
@@ -227,19 +272,28 @@ class distributed_optimizer {
   }
 
   void finish() {
+    const entry* changed = nullptr;
     for (std::size_t index = 0; index < entries_.size(); ++index) {
-      if (entries_[index].is_trained && !reducer_.is_marked(index)) {
-        take_gradient(index);  // One that was set by hand, or only zeroed, counts too.
+      const entry& each = entries_[index];
+      if (each.sent) {
+        changed = each.sent->is_still(each.value.grad()) ? changed : &each;
+      } else if (each.is_trained && each.value.grad().defined()) {
+        send(index);  // One that was set by hand, or only zeroed, counts too.
       }
     }
+    forget_passes();
     norm_ = reducer_.finish();
     for (std::size_t index = 0; index < entries_.size(); ++index) {
-      entry& each = entries_[index];
-      if (reducer_.was_used(index) && !each.value.grad().defined()) {
-        each.value.mutable_grad() = each.bucket.detach();
+      if (reducer_.was_used(index)) {
+        entries_[index].value.mutable_grad() = entries_[index].bucket.detach();
       }
     }
-    std::ranges::for_each(shards_, &shard::follow_gradient);
+    is_synchronized_ = true;
+    if (changed != nullptr) {
+      detail::raise<usage_error>({"the gradient of ", detail::in_quotes(changed->name),
+                                  " was changed while it was being reduced; call synchronize() "
+                                  "first, or clip with max_norm"});
+    }
   }
 
   void end_step() {
@@ -251,9 +305,11 @@ class distributed_optimizer {
   torch::optim::Optimizer& optimizer_;
   std::vector<entry> entries_;
   std::size_t listed_;
+  std::size_t passes_per_step_;
   gradient_reducer<Backend> reducer_;
   std::deque<shard> shards_;
   std::optional<double> norm_;
+  bool is_released_ = false;
   std::atomic<bool> is_synchronized_ = false;
   std::deque<detail::libtorch::gradient_hook> hooks_;  // Last, so that they go first.
 };

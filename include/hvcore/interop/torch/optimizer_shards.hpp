@@ -50,6 +50,13 @@ inline void move_state(torch::optim::Optimizer& optimizer, const torch::Tensor& 
     c10::IValue field;
     fields.read(key, field);
     const bool is_by_element = field.isTensor() && field.toTensor().sizes() == from.sizes();
+    if (field.isTensor() && !is_by_element && field.toTensor().numel() > 1) {
+      raise<usage_error>({"the optimizer's ", in_quotes(key), " has the shape ",
+                          c10::str(field.toTensor().sizes()), " for a parameter of ",
+                          c10::str(from.sizes()),
+                          ", so it cannot be sharded; if it was saved while sharded, use "
+                          "distributed_optimizer::save()"});
+    }
     converted.write(key, is_by_element ? convert(field.toTensor()) : field);
   }
   torch::serialize::InputArchive loaded = archive_of(bytes_of(converted), to.device());
@@ -101,7 +108,7 @@ class optimizer_shard {
   /// Gives the slice its part of the parameter's gradient, if there is one.
   void follow_gradient() {
     slice_.mutable_grad() =
-        whole_.grad().defined() ? slice_of(whole_.grad(), part_) : torch::Tensor();
+        whole_.grad().defined() ? slice_of(whole_.grad(), part_).detach() : torch::Tensor();
   }
 
  private:
