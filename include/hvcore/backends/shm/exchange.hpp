@@ -76,18 +76,25 @@ class exchange {
   }
 
   [[nodiscard, gnu::cold]] std::vector<int> absent() const {
-    return team_.ranks_where([&](int rank) { return !has_posted(rank, round_); });
+    return team_.ranks_where([&](int rank) {
+      const std::uint32_t posted = box(rank, round_).round.load();
+      return posted != round_ && posted != round_ - withdrawn;
+    });
   }
 
   /// Takes back a message whose round this rank will not see through, so that a late rank fails
   /// with this one instead of finishing the round alone.
   void withdraw() {
     if (open_) {
-      box(team_.rank(), round_).round.store(round_ - 2);
+      box(team_.rank(), round_).round.store(round_ - withdrawn);
     }
   }
 
  private:
+  /// Further behind than a rank that has yet to post, so that reports do not blame one that gave
+  /// up.
+  static constexpr std::uint32_t withdrawn = 4;
+
   [[nodiscard]] mailbox& box(int rank, std::uint32_t round) const {
     return team_.state(rank).mailboxes[round % 2];
   }
