@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <hvcore/elastic.hpp>
-#include <hvcore/hvcore.hpp>
+#include <hvcore/training.hpp>
 
 int main() {
   using namespace hvcore;
