@@ -47,8 +47,8 @@ if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
   add_test_under_mpi(nccl_within_mpi.2+2 4 gpu_conformance_hierarchy nccl 2)
   add_test_under_mpi(ipc_within_mpi.2+1 3 gpu_conformance_hierarchy ipc 2)
   if(TARGET hvcore::gloo)
-    add_timed_test(gpu.conformance.nccl_over_gloo.01
-      COMMAND ${on_hosts} --ranks 01 $<TARGET_FILE:gpu_conformance_any> nccl
+    add_timed_test(gpu.conformance.nccl_over_gloo.2
+      COMMAND ${on_hosts} --ranks 00 $<TARGET_FILE:gpu_conformance_any> nccl
       PROPERTIES ${properties} LABELS long ENVIRONMENT HVCORE_BACKEND=gloo)
   endif()
 endif()

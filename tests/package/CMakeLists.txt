@@ -39,3 +39,5 @@ foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT ${header}.cpp CONTENT "#include <${header}>\n")
   target_sources(headers_alone PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${header}.cpp)
 endforeach()
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/hvcore/interop/eigen.hpp.cpp
+  PROPERTIES COMPILE_OPTIONS -U__CUDACC__)  # Eigen would take the stand-in for nvcc.

@@ -31,8 +31,8 @@ inline void check_apart(std::span<const parameter> all,
   const parameter* before = nullptr;
   for (const auto& [address, index] : by_address) {
     if (before != nullptr && before->value.is_contiguous() &&
-        std::less<const void*>()(
-            address, static_cast<std::byte*>(before->value.data()) + before->value.size_bytes())) {
+        std::less<>()(address,
+                      static_cast<std::byte*>(before->value.data()) + before->value.size_bytes())) {
       refuse_parameter(all[index], {"overlaps ", in_quotes(before->name)});
     }
     before = all[index].frozen ? before : &all[index];
