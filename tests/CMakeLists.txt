@@ -28,6 +28,7 @@ endif()
 
 add_library(catch_main STATIC support/catch_main.cpp)
 target_link_libraries(catch_main PUBLIC Catch2::Catch2 test_support)
+target_compile_options(catch_main PRIVATE -O0)
 target_compile_definitions(catch_main PUBLIC CATCH2_VERSION_MAJOR=${Catch2_VERSION_MAJOR})
 
 # A program of Catch2 cases. As one translation unit it compiles the engine once.

@@ -18,13 +18,16 @@ endfunction()
 
 set(properties RUN_SERIAL TRUE SKIP_RETURN_CODE 77)
 
-add_executable(gpu_conformance_shm conformance_shm.cu)
-use_gpu_library(gpu_conformance_shm)
-foreach(run nccl.1 nccl.3 ipc.3 staged.2)
-  string(REPLACE . ";" arguments ${run})
-  add_timed_test(gpu.conformance.${run} COMMAND gpu_conformance_shm ${arguments}
-    PROPERTIES ${properties} TIMEOUT 300)
-endforeach()
+# Under a sanitizer the suite takes too long, and gpu_tests covers each link.
+if(NOT HVCORE_SANITIZERS)
+  add_executable(gpu_conformance_shm conformance_shm.cu)
+  use_gpu_library(gpu_conformance_shm)
+  foreach(run nccl.1 nccl.3 ipc.3 staged.2)
+    string(REPLACE . ";" arguments ${run})
+    add_timed_test(gpu.conformance.${run} COMMAND gpu_conformance_shm ${arguments}
+      PROPERTIES ${properties} TIMEOUT 300)
+  endforeach()
+endif()
 
 function(add_test_under_mpi name ranks program)
   add_timed_test(gpu.conformance.${name}
@@ -32,7 +35,6 @@ function(add_test_under_mpi name ranks program)
     PROPERTIES ${properties} LABELS long SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
 endfunction()
 
-# A sanitizer has seen both halves of these already.
 if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
   foreach(host any hierarchy)
     add_executable(gpu_conformance_${host} conformance_${host}.cu)

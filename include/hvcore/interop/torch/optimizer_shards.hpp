@@ -53,9 +53,8 @@ inline void move_state(torch::optim::Optimizer& optimizer, const torch::Tensor& 
     if (field.isTensor() && !is_by_element && field.toTensor().numel() > 1) {
       raise<usage_error>({"the optimizer's ", in_quotes(key), " has the shape ",
                           c10::str(field.toTensor().sizes()), " for a parameter of ",
-                          c10::str(from.sizes()),
-                          ", so it cannot be sharded; if it was saved while sharded, use "
-                          "distributed_optimizer::save()"});
+                          c10::str(from.sizes()), ", so it cannot be sharded; ",
+                          "if it was saved while sharded, use distributed_optimizer::save()"});
     }
     converted.write(key, is_by_element ? convert(field.toTensor()) : field);
   }
