@@ -17,6 +17,7 @@
 
 #include <hvcore/communicator.hpp>
 #include <hvcore/training/commit_store.hpp>
+#include <hvcore/training/objections.hpp>
 
 namespace hvcore {
 
@@ -205,11 +206,7 @@ class elastic_state {
     } catch (const usage_error& problem) {
       objection = detail::concat({problem.what(), " (on rank ", comm.rank(), ")"}).str();
     }
-    for (const std::string& each : comm.allgather_bytes(objection, {.name = "hvcore.sync.fit"})) {
-      if (!each.empty()) {
-        throw usage_error(each);
-      }
-    }
+    detail::raise_first_objection<usage_error>(comm, "hvcore.sync.fit", objection);
     return values;
   }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <hvcore/communicator.hpp>
+#include <hvcore/training/objections.hpp>
 
 namespace hvcore {
 
@@ -90,26 +91,11 @@ void check_all_have(communicator<Backend>& comm, const std::string& name,
     const std::string_view found =
         index < lines.size() ? std::string_view(lines[index]) : "nothing more";
     if (found != wanted) {
-      difference = concat({"where rank 0 has ", wanted, ", rank ", comm.rank(), " has ", found});
+      difference = concat({"ranks disagree about ", in_quotes(name), ": where rank 0 has ", wanted,
+                           ", rank ", comm.rank(), " has ", found});
     }
   }
-  for (const std::string& each :
-       comm.allgather_bytes(difference.str(), {.name = name + " compared"})) {
-    if (!each.empty()) {
-      raise<mismatch_error>({"ranks disagree about ", in_quotes(name), ": ", each});
-    }
-  }
-}
-
-template <class Backend>
-void check_same_parameters(communicator<Backend>& comm, const std::string& name,
-                           std::span<const parameter> all, std::string_view settings = {}) {
-  const std::vector<std::size_t> originals = find_originals(all);
-  std::vector<std::string> lines{std::string(settings)};
-  for (std::size_t index = 0; index < all.size(); ++index) {
-    lines.push_back(describe(all[index], all[originals[index]]));
-  }
-  check_all_have(comm, name, lines);
+  raise_first_objection<mismatch_error>(comm, name + " compared", difference.str());
 }
 
 }  // namespace detail
@@ -119,8 +105,12 @@ template <class Backend>
 void broadcast_parameters(communicator<Backend>& comm, std::span<const parameter> all,
                           const broadcast_options& options = {}) {
   const std::string name = options.name.empty() ? "parameters" : std::string(options.name.view());
-  detail::check_same_parameters(comm, name, all);
   const std::vector<std::size_t> originals = detail::find_originals(all);
+  std::vector<std::string> lines(all.size());
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    lines[index] = detail::describe(all[index], all[originals[index]]);
+  }
+  detail::check_all_have(comm, name, lines);
   std::vector<request> requests;
   for (std::size_t index = 0; index < all.size(); ++index) {
     if (originals[index] == index) {
