@@ -49,6 +49,9 @@ struct backend_properties {
   bool abandons_transfers = true;
   /// Fusion gathers at most this many bytes, and longer reductions and broadcasts are cut to it.
   std::size_t transfer_size = std::size_t{4} << 20;
+  /// What config::chunk_size amounts to, if autotuning may lower it. Where that is not
+  /// `transfer_size`, the backend is a tunable_backend.
+  std::size_t chunk_size = 0;
   /// A tensor up to this size is worth copying in order to share a transfer.
   std::size_t pack_size = std::size_t{64} << 10;
   /// A payload up to this size rides with the control message, at most 8 KiB.
@@ -168,6 +171,10 @@ concept segment_reducing_backend =
 /// calls it while it waits for the GPU, also to let messages progress.
 template <class B>
 concept watchful_backend = backend<B> && requires(B b) { b.check_peers(); };
+
+/// Between two transfers, on all ranks: acts from now on as if config::chunk_size were `size`.
+template <class B>
+concept tunable_backend = backend<B> && requires(B b, std::size_t size) { b.set_chunk_size(size); };
 
 /// This rank's part of memory that all ranks allocated together.
 struct shared_block {

@@ -22,6 +22,7 @@
 #include <hvcore/front/sparse.hpp>
 #include <hvcore/fusion_buffer.hpp>
 #include <hvcore/request.hpp>
+#include <hvcore/support/out_of_sight.hpp>
 #include <hvcore/support/owned.hpp>
 
 namespace hvcore {
@@ -52,7 +53,7 @@ class communicator {
     requires std::default_initializable<Backend>
       : communicator(Backend(), settings) {}
 
-  [[gnu::cold]] explicit communicator(Backend chosen, const config& settings = {})
+  explicit communicator(Backend chosen, const config& settings = {})
       : communicator(std::move(chosen), settings, {}) {
     if (!settings.timeline.empty()) {
       start_timeline(settings.timeline);
@@ -119,7 +120,7 @@ class communicator {
   /// this one gets a peer_error with the `reason`. Safe while other threads are making calls.
   void shutdown(std::string_view reason = {}) noexcept {
     if (engine_) {
-      engine_->shut_down(reason);
+      detail::out_of_sight([&] { engine_->shut_down(reason); });
     }
   }
 
@@ -466,7 +467,8 @@ class communicator {
     requires splitting_backend<Backend>
   {
     detail::sort_ranks(ranks);
-    const detail::text objection = detail::subgroup_objection(ranks, size());
+    const detail::text objection =
+        detail::out_of_sight([&] { return detail::subgroup_objection(ranks, size()); });
     const detail::text details = objection.empty() ? detail::subgroup_details(ranks) : "";
     detail::call call =
         detail::calls::without_tensors(detail::collective::subgroup, options, details);
@@ -498,12 +500,13 @@ class communicator {
     if (!can_shrink()) {
       detail::raise<usage_error>({"this backend cannot go on after it has lost a rank"});
     }
-    engine().end_for_recovery();
     const auto connect = [&](Backend next, std::vector<int> members) {
       return descendant(std::move(next), std::move(members));
     };
-    communicator next =
-        detail::regroup_survivors(link().wrapped(), options, watchdog(settings()), connect);
+    communicator next = detail::out_of_sight([&] {
+      engine().end_for_recovery();
+      return detail::regroup_survivors(link().wrapped(), options, watchdog(settings()), connect);
+    });
     if (static_cast<std::size_t>(next.size()) > next.parent_ranks().size()) {
       detail::welcome_newcomers(next);
     }
@@ -514,9 +517,10 @@ class communicator {
 
   /// Starts to write a Chrome trace of every rank, subgroups included, replacing the file.
   /// Throws resource_error if any rank cannot write it.
-  [[gnu::cold]] void start_timeline(const std::string& path, const call_options& options = {}) {
+  void start_timeline(const std::string& path, const call_options& options = {}) {
     detail::text details;
-    detail::write_property(details, "path", detail::in_quotes(path));
+    detail::write_property(details, "path",
+                           detail::out_of_sight([&] { return detail::in_quotes(path); }));
     set_up(detail::calls::without_tensors(detail::collective::start_timeline, options, details),
            [&](detail::transfer_context& context) {
              engine_->trace().flush(true);
@@ -542,9 +546,10 @@ class communicator {
   explicit communicator(std::nullptr_t) {}
 
   communicator(Backend chosen, const config& settings, detail::lineage ancestry)
-      : engine_(detail::engine::create(
-            detail::owned<detail::transport>(new transport(std::move(chosen))), settings,
-            std::move(ancestry))) {}
+      : engine_(detail::out_of_sight([&] {
+          detail::owned<detail::transport> link(new transport(std::move(chosen)));
+          return detail::engine::create(std::move(link), settings, std::move(ancestry));
+        })) {}
 
   [[nodiscard]] detail::engine& engine() const {
     if (!engine_) {
@@ -583,12 +588,12 @@ class communicator {
     return {engine_, call, std::move(kept)};
   }
 
-  [[gnu::cold]] void set_up(const detail::call& call, detail::set_up_action action) {
+  void set_up(const detail::call& call, detail::set_up_action action) {
     run(call, detail::action_source(action));
   }
 
   template <class FindMembers>
-  [[gnu::cold]] communicator make_child(const detail::call& call, FindMembers find_members) {
+  communicator make_child(const detail::call& call, FindMembers find_members) {
     std::vector<int> members;
     detail::owned<Backend> part;
     set_up(call, [&](detail::transfer_context& context) {

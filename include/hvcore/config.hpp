@@ -12,21 +12,32 @@
 #include <hvcore/limits.hpp>
 #include <hvcore/log.hpp>
 #include <hvcore/support/environment.hpp>
+#include <hvcore/support/out_of_sight.hpp>
 
 namespace hvcore {
 
 /// Any std::chrono duration converts to this.
 using seconds = std::chrono::duration<double>;
 
+namespace detail {
+inline constexpr std::size_t default_fusion_threshold = std::size_t{128} << 20;
+}  // namespace detail
+
 /// The default of each setting, and the only place that reads its variables.
 namespace detail::defaults {
 
 [[gnu::cold]] inline std::size_t fusion_threshold() {
-  return variable("HVCORE_FUSION_THRESHOLD").or_else("HOROVOD_FUSION_THRESHOLD").as_bytes(1 << 27);
+  return variable("HVCORE_FUSION_THRESHOLD")
+      .or_else("HOROVOD_FUSION_THRESHOLD")
+      .as_bytes(default_fusion_threshold);
 }
 
 [[gnu::cold]] inline std::size_t chunk_size() {
   return variable("HVCORE_CHUNK_SIZE").as_bytes(0);
+}
+
+[[gnu::cold]] inline bool autotune() {
+  return variable("HVCORE_AUTOTUNE").or_else("HOROVOD_AUTOTUNE").as_switch(false);
 }
 
 [[gnu::cold]] inline std::size_t cache_capacity() {
@@ -95,7 +106,7 @@ namespace detail::defaults {
   constexpr std::string_view known =
       " FUSION_THRESHOLD CHUNK_SIZE CACHE_CAPACITY MAX_PENDING STALL_WARNING TIMEOUT START_TIMEOUT"
       " BACKGROUND_THREAD BACKGROUND_DELAY AVERAGE_OVER_JOINED TIMELINE LOG_LEVEL RANK SIZE JOB"
-      " BACKEND ADDRESS RENDEZVOUS_DIR INTERFACE"
+      " AUTOTUNE BACKEND ADDRESS RENDEZVOUS_DIR INTERFACE"
       " ROOT DIR ";  // CMake's, for finding the package.
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view name(*entry, std::strcspn(*entry, "="));
@@ -113,40 +124,43 @@ namespace detail::defaults {
 /// a malformed variable throws usage_error. Fields marked "agreed" must be equal on all ranks.
 struct config {
   /// Most bytes of separate tensors that share one transfer; 0 turns fusion off. Agreed.
-  std::size_t fusion_threshold = detail::defaults::fusion_threshold();
+  std::size_t fusion_threshold = detail::out_of_sight(detail::defaults::fusion_threshold);
 
   /// Most bytes that a backend moves in one step; 0 leaves it to the backend. Agreed.
-  std::size_t chunk_size = detail::defaults::chunk_size();
+  std::size_t chunk_size = detail::out_of_sight(detail::defaults::chunk_size);
+
+  /// Whether the first steps try other values for those two, unless they are set. Agreed.
+  bool autotune = detail::out_of_sight(detail::defaults::autotune);
 
   /// How many named calls are remembered, and then negotiated as one bit each. Agreed.
-  std::size_t cache_capacity = detail::defaults::cache_capacity();
+  std::size_t cache_capacity = detail::out_of_sight(detail::defaults::cache_capacity);
 
   /// Most requests that may be outstanding at once.
-  std::size_t max_pending = detail::defaults::max_pending();
+  std::size_t max_pending = detail::out_of_sight(detail::defaults::max_pending);
 
   /// A call that waits this long is reported in the log, once; 0 means never.
-  seconds stall_warning = detail::defaults::stall_warning();
+  seconds stall_warning = detail::out_of_sight(detail::defaults::stall_warning);
 
   /// A call that waits this long ends the communicator with timeout_error; 0 means never.
-  seconds timeout = detail::defaults::timeout();
+  seconds timeout = detail::out_of_sight(detail::defaults::timeout);
 
   /// How long ranks wait for each other when they first connect; 0 means for ever.
-  seconds start_timeout = detail::defaults::start_timeout();
+  seconds start_timeout = detail::out_of_sight(detail::defaults::start_timeout);
 
   /// Whether requests progress while no thread waits for them.
-  bool background_thread = detail::defaults::background_thread();
+  bool background_thread = detail::out_of_sight(detail::defaults::background_thread);
 
   /// How long the background thread lets requests gather. A thread that waits is never delayed.
-  seconds background_delay = detail::defaults::background_delay();
+  seconds background_delay = detail::out_of_sight(detail::defaults::background_delay);
 
   /// Whether an average divides by all ranks, joined ones too, as Horovod's does. Agreed.
-  bool average_over_joined = detail::defaults::average_over_joined();
+  bool average_over_joined = detail::out_of_sight(detail::defaults::average_over_joined);
 
   /// A file for the timeline, or empty for none. Agreed.
-  std::string timeline = detail::defaults::timeline();
+  std::string timeline = detail::out_of_sight(detail::defaults::timeline);
 
   /// Lines below this level are dropped.
-  hvcore::log_level log_level = detail::defaults::log_threshold();
+  hvcore::log_level log_level = detail::out_of_sight(detail::defaults::log_threshold);
 
   /// Where log lines go; standard error if empty.
   log_sink log{};

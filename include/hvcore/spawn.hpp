@@ -9,6 +9,7 @@
 #include <hvcore/front/local_rank.hpp>
 #include <hvcore/platform/thread.hpp>
 #include <hvcore/support/lean_vector.hpp>
+#include <hvcore/support/out_of_sight.hpp>
 
 namespace hvcore {
 
@@ -125,9 +126,11 @@ class spawner {
 /// stays with them. Call this before starting threads, OpenMP's included, or using MPI or CUDA.
 template <std::invocable<communicator<shm_backend>&> Work>
 void spawn(int size, Work&& work, const spawn_options& options = {}) {
-  detail::check(shm_group{0, size, "spawn"});
-  detail::check(options.settings);
-  detail::spawner(size, options, detail::throwing_on_status(work)).run();
+  detail::out_of_sight([&] {
+    detail::check(shm_group{0, size, "spawn"});
+    detail::check(options.settings);
+    detail::spawner(size, options, detail::throwing_on_status(work)).run();
+  });
 }
 
 }  // namespace hvcore

@@ -13,6 +13,7 @@
 
 #include <hvcore/front/substitutes_bench.hpp>
 #include <hvcore/spawn.hpp>
+#include <hvcore/support/out_of_sight.hpp>
 
 namespace hvcore {
 
@@ -179,15 +180,17 @@ class supervisor {
 /// be processes.
 template <std::invocable<communicator<shm_backend>&> Work>
 void spawn(int size, Work&& work, const spawn_options& options, const loss_policy& policy) {
-  detail::check(shm_group{0, size, "spawn"});
-  detail::check(options.settings);
   if (policy.max_losses < 0 || policy.max_losses > 10'000) {
     detail::raise<usage_error>({"max_losses is ", policy.max_losses, "; expected 0 to 10000"});
   }
   if (options.ranks != rank_kind::process) {
     detail::raise<usage_error>({"only ranks that are processes can be lost and replaced"});
   }
-  detail::supervisor(size, options, policy, detail::throwing_on_status(work)).run();
+  detail::out_of_sight([&] {
+    detail::check(shm_group{0, size, "spawn"});
+    detail::check(options.settings);
+    detail::supervisor(size, options, policy, detail::throwing_on_status(work)).run();
+  });
 }
 
 }  // namespace hvcore

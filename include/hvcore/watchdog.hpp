@@ -17,6 +17,7 @@ namespace hvcore {
 namespace detail {
 
 class engine;  // NOLINT(*-virtual-class-destructor): it is final.
+class scheduler;
 
 /// How long a rank that is leaving still waits for the others.
 inline constexpr seconds parting_grace{1};
@@ -101,6 +102,7 @@ class watchdog {
 
  private:
   friend class detail::engine;
+  friend class detail::scheduler;
 
   [[nodiscard]] seconds limit() const { return starting_ ? start_timeout_ : timeout_; }
 

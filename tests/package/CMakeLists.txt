@@ -41,3 +41,13 @@ foreach(header IN LISTS headers)
 endforeach()
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/hvcore/interop/eigen.hpp.cpp
   PROPERTIES COMPILE_OPTIONS -U__CUDACC__)  # Eigen would take the stand-in for nvcc.
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT CMAKE_BUILD_TYPE)
+  add_library(callers OBJECT callers.cpp)
+  build_for_long_tests(callers)
+  target_link_libraries(callers PRIVATE every_backend)
+  target_compile_options(callers PRIVATE -S)
+  add_timed_test(package.callers_are_not_cold
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-callers $<TARGET_OBJECTS:callers>
+    PROPERTIES LABELS long)
+endif()

@@ -12,6 +12,7 @@
 #include <hvcore/backends/hierarchy/layout.hpp>
 #include <hvcore/backends/network/meeting.hpp>
 #include <hvcore/communicator.hpp>
+#include <hvcore/support/out_of_sight.hpp>
 
 namespace hvcore {
 
@@ -22,10 +23,10 @@ class gloo_backend {
  public:
   /// The ranks that the launcher describes, meeting at HVCORE_ADDRESS, in HVCORE_RENDEZVOUS_DIR, or
   /// where torchrun or srun has put rank 0.
-  gloo_backend() : gloo_backend(detail::network::group_from_environment()) {}
+  gloo_backend() : gloo_backend(detail::out_of_sight(detail::network::group_from_environment)) {}
 
   explicit gloo_backend(network_group group) : group_(std::move(group)) {
-    detail::network::check(group_);
+    detail::out_of_sight([this] { detail::network::check(group_); });
   }
 
   [[gnu::cold]] backend_properties connect(const backend_context& context) {
@@ -34,10 +35,12 @@ class gloo_backend {
       session_ = std::make_unique<session>(detail::network::meeting(group_, *watch_).hold());
     }
     const auto ranks = static_cast<std::size_t>(session_->mail.size());
-    const std::size_t chunk_size = context.settings.chunk_size;
+    const std::size_t given = context.settings.chunk_size;
+    const std::size_t chunk_size = given != 0 ? given : std::size_t{16} << 20;
     return {.place = open_and_survey(),
             .crowded = true,  // Gloo's thread and the courier need cores too.
-            .transfer_size = chunk_size != 0 ? chunk_size : std::size_t{16} << 20,
+            .transfer_size = chunk_size,
+            .chunk_size = chunk_size,
             .pack_size = std::size_t{1} << 20,
             .inline_size = std::min<std::size_t>((24 << 10) / ranks, 8192)};
   }

@@ -50,6 +50,7 @@ class hierarchical_backend {
     properties.place = levels_->hosts.place();
     properties.crowded = properties.crowded || local.crowded;
     properties.transfer_size = detail::hierarchy::link::transfer_size(context.settings);
+    properties.chunk_size = 0;
     if (is_one_host()) {
       properties.transfer_size = local.transfer_size;
       properties.pack_size = local.pack_size;

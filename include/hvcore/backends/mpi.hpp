@@ -40,6 +40,7 @@ class mpi_backend {
     properties.transfer_size = chunk_size == 0
                                    ? std::size_t{16} << 20
                                    : std::min(chunk_size, mpi::transfers::max_chunk_size);
+    properties.chunk_size = properties.transfer_size;
     properties.pack_size = std::size_t{256} << 10;
     // Every rank's payload ends up in one message, which should still be sent eagerly.
     properties.inline_size = 3072 / static_cast<std::size_t>(properties.place.size);

@@ -17,6 +17,7 @@
 #include <hvcore/backends/shm/recruiter.hpp>
 #include <hvcore/backends/shm/reducer.hpp>
 #include <hvcore/support/function_ref.hpp>
+#include <hvcore/support/out_of_sight.hpp>
 #include <hvcore/support/owned.hpp>
 
 namespace hvcore {
@@ -27,7 +28,7 @@ class shm_backend {
  public:
   /// The group that mpirun, srun, torchrun or the HVCORE_RANK, HVCORE_SIZE and HVCORE_JOB variables
   /// describe; a group of one if none does.
-  shm_backend() : shm_backend(detail::group_from_environment()) {}
+  shm_backend() : shm_backend(detail::out_of_sight(detail::group_from_environment)) {}
 
   explicit shm_backend(shm_group group)
       : shm_backend(std::move(group), detail::shm::mapping_pool::create()) {}
@@ -36,7 +37,7 @@ class shm_backend {
   shm_backend(shm_group group, std::shared_ptr<detail::shm::mapping_pool> pool,
               detail::shm::recruiter* spares = nullptr)
       : group_(std::move(group)), pool_(std::move(pool)), recruiter_(spares) {
-    detail::check(group_);
+    detail::out_of_sight([this] { detail::check(group_); });
   }
 
   /// Meets the other ranks ahead of connect(). `check_health` throws if that has become hopeless.
@@ -58,6 +59,7 @@ class shm_backend {
                       .local_rank = group_.rank,
                       .local_size = group_.size},
             .crowded = team_->is_crowded(),
+            .chunk_size = parts_->line.piece_size(),
             .pack_size = 4096,
             // Every rank reads every inline payload whole.
             .inline_size = std::max<std::size_t>(2048 / ranks, 256)};
@@ -71,6 +73,8 @@ class shm_backend {
   [[nodiscard]] std::vector<int> absent_ranks() const { return parts_->control.absent(); }
 
   void check_peers() { team_->check_none_failed(); }
+
+  void set_chunk_size(std::size_t size) { parts_->line.set_chunk_size(size); }
 
   void broadcast(mutable_bytes data, int root) { detail::shm::broadcast(parts_->line, data, root); }
 

@@ -23,6 +23,7 @@ class transport : public data_link {
   virtual void interrupt() = 0;
   virtual std::vector<int> absent_ranks() = 0;
   virtual void leave(const failure* notice) = 0;
+  virtual void set_chunk_size(std::size_t size) = 0;
 
   /// After the ranks have compared their settings. Null for a backend without one.
   virtual owned<device> connect_device(const device_context& context) = 0;
@@ -48,6 +49,12 @@ class transport_for final : public transport {
   void interrupt() override { backend_.interrupt(); }
   std::vector<int> absent_ranks() override { return backend_.absent_ranks(); }
   void leave(const failure* notice) override { backend_.leave(notice); }
+
+  void set_chunk_size([[maybe_unused]] std::size_t size) override {
+    if constexpr (tunable_backend<Backend>) {
+      backend_.set_chunk_size(size);
+    }
+  }
 
   owned<device> connect_device([[maybe_unused]] const device_context& context) override {
     if constexpr (device_backend<Backend>) {

@@ -8,7 +8,9 @@
 
 #include <hvcore/engine/admission.hpp>
 #include <hvcore/engine/arbiter.hpp>
+#include <hvcore/engine/autotuner.hpp>
 #include <hvcore/engine/executor.hpp>
+#include <hvcore/engine/express_lane.hpp>
 #include <hvcore/engine/stall_monitor.hpp>
 #include <hvcore/negotiation/negotiator.hpp>
 #include <hvcore/support/lean_vector.hpp>
@@ -36,7 +38,9 @@ class driver {
         executor_(context_, totals_, trace_, handler),
         arbiter_(context_),
         admission_(negotiator_, trace_),
-        monitor_(context_, negotiator_, admission_, settings, log, trace_) {}
+        monitor_(context_, negotiator_, admission_, settings, log, trace_),
+        express_(link, context_, negotiator_, totals_),
+        tuner_(settings.autotune ? new autotuner(link, context_, settings, log) : nullptr) {}
 
   /// Any thread may use these two, and the recorder's const members, at any time.
   [[nodiscard]] const counters& totals() const { return totals_; }
@@ -45,6 +49,7 @@ class driver {
   void attach(device& gpu) {
     context_.gpu = &gpu;
     context_.gpu_path = gpu.path();
+    tuner_ = {};  // It would time only the queueing.
   }
 
   [[nodiscard]] bool is_exchanging() const { return exchanging_; }
@@ -55,6 +60,24 @@ class driver {
   }
 
   void adopt(operation_queue& submitted) { admission_.adopt(submitted); }
+
+  /// Null unless it may be used now. Where ranks outnumber cores, an answer never comes at once.
+  [[nodiscard]] express_lane* express() {
+    const bool is_open = !is_busy() && !trace_.is_on() && !tuner_ && context_.gpu == nullptr &&
+                         !context_.properties.crowded;
+    return is_open ? &express_ : nullptr;
+  }
+
+  /// Takes over the round that the express lane started for the only call in `submitted`.
+  void adopt_round(operation_queue& submitted) {
+    admission_.adopt(submitted);
+    admission_.admit();
+    negotiator_.compose(0);  // The lane has sent as much.
+    exchanging_ = true;
+    sent_flags_ = 0;
+    parked_ = {};
+    answer_ = express_.give_up();
+  }
 
   void adopt_remark(text remark) {
     remark_ = std::move(remark);
@@ -71,7 +94,8 @@ class driver {
       }
       begin_round();
     }
-    const exchange_result result = link_.poll_exchange();
+    const exchange_result result =
+        answer_.messages.empty() ? link_.poll_exchange() : std::exchange(answer_, {});
     if (result.messages.empty()) {
       note_idle_poll();
       return false;
@@ -111,7 +135,7 @@ class driver {
   }
 
   void begin_round() {
-    const proposal* const lone = negotiator_.lone_call();
+    const proposal* const lone = negotiator_.only_call();
     const const_bytes attachment =
         lone != nullptr ? executor_.attachment_of(static_cast<const operation&>(*lone))
                         : const_bytes();
@@ -135,7 +159,7 @@ class driver {
     progressed_ = round.progressed;
 
     if (!round.matches.empty()) {
-      executor_.execute(operations_of(round), round);
+      execute(round);
     }
     if (round.last_joined >= 0) {
       operation& join = admission_.complete_join();
@@ -153,6 +177,16 @@ class driver {
         monitor_.note_progress(now);
       }
       flags_ |= monitor_.review(now);
+    }
+  }
+
+  void execute(const round_outcome& round) {
+    if (tuner_ && !tuner_->begin_transfers(round.matches)) {
+      tuner_ = {};
+    }
+    executor_.execute(operations_of(round), round);
+    if (tuner_) {
+      tuner_->end_transfers();
     }
   }
 
@@ -197,9 +231,8 @@ class driver {
     clock::time_point to{};
   };
 
-  /// A wait of a few polls is the cost of the exchange itself, and not worth reading the clock for.
   void note_idle_poll() {
-    if (++idle_polls_ == 32) {
+    if (++idle_polls_ == brief_polls) {
       start_wait_clock();
     }
   }
@@ -239,16 +272,19 @@ class driver {
   arbiter arbiter_;
   admission admission_;
   stall_monitor monitor_;
+  express_lane express_;
+  owned<autotuner> tuner_;  // Until it has settled.
 
   lean_vector<operation*> ready_;
   text remark_;
   std::uint32_t flags_ = 0;  // For the next round.
   std::uint32_t sent_flags_ = 0;
   bool exchanging_ = false;
+  exchange_result answer_;  // To the current round, if the express lane has had it.
   bool progressed_ = false;
   bool woken_by_peer_ = false;
 
-  unsigned idle_polls_ = 0;
+  int idle_polls_ = 0;
   clock::time_point waiting_since_{};
   interval parked_;  // Before the current round.
 };

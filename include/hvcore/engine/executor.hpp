@@ -45,8 +45,7 @@ class executor {
     } else if (can_attach_input(tensor)) {
       offer = {tensor.input.data, tensor.size_bytes()};
     }
-    const std::size_t limit = std::min(context_.properties.inline_size, negotiator::max_attachment);
-    return offer.size() <= limit ? offer : const_bytes();
+    return offer.size() <= context_.inline_size ? offer : const_bytes();
   }
 
   /// `ready` is the same on every rank, but for stand-ins. Those with an error are only completed.
@@ -83,6 +82,8 @@ class executor {
   }
 
   void plan(const lean_vector<operation*>& ready) {
+    const operation* previous = nullptr;
+    std::uint64_t kind = 0;
     for (operation* op : ready) {
       if (op->error || op->operands.empty()) {
         perform(*op);
@@ -90,7 +91,12 @@ class executor {
         continue;
       }
       op->operands_left = op->operands.size();
-      const std::uint64_t kind = kind_of(*op);
+      // Most calls are like the one before, and comparing costs less than hashing.
+      const bool is_alike = previous != nullptr &&
+                            are_alike(previous->call.header, op->call.header) &&
+                            previous->contributors.empty() && op->contributors.empty();
+      kind = is_alike ? kind : kind_of(*op);
+      previous = op;
       const std::size_t most = context_.fusion_size(context_.path_of(*op));
       const bool is_ragged = traits_of(op->call.header.kind).ragged;
       for (operand& tensor : op->operands) {

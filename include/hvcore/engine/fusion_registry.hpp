@@ -14,7 +14,33 @@ namespace hvcore::detail {
 
 /// Recognises tensors that lie in fusion buffers which the other ranks can reach.
 class fusion_registry {
+  struct entry {
+    std::uintptr_t start = 0;
+    std::size_t size = 0;
+    std::uint64_t number = 0;
+    std::weak_ptr<const shared_block> block;
+    const std::ptrdiff_t* peer_offsets = nullptr;
+
+    [[nodiscard]] bool holds(const endpoint& tensor, std::size_t bytes) const {
+      return tensor.is_direct() && bytes <= size && address(tensor.data) - start <= size - bytes;
+    }
+  };
+
  public:
+  /// Where a tensor's input and output lie. Valid until the next add().
+  struct placement {
+    const entry* buffer = nullptr;  ///< Null if they are not in one.
+    std::size_t input = 0;
+    std::size_t output = 0;
+
+    explicit operator bool() const { return buffer != nullptr; }
+
+    /// Ranks whose digests agree after this have tensor `index` in the same place.
+    [[nodiscard]] std::uint64_t added_to(std::uint64_t digest, std::size_t index) const {
+      return hasher(digest).add(buffer->number << 32 | index).add(input).add(output).value();
+    }
+  };
+
   /// Ranks add the same blocks in the same order, and so give them the same numbers.
   [[gnu::cold]] void add(const std::shared_ptr<const shared_block>& block, std::size_t size) {
     ++added_;
@@ -25,12 +51,24 @@ class fusion_registry {
     for (entry& each : entries_) {
       vacant = each.block.expired() ? &each : vacant;
     }
-    const entry added{address(block->memory.get()), size, added_, block};
+    const entry added{address(block->memory.get()), size, added_, block,
+                      block->peer_offsets.data()};
     (vacant != nullptr ? *vacant : entries_.push_back({})) = added;
   }
 
+  [[nodiscard]] placement find(const endpoint& input, const endpoint& output,
+                               std::size_t bytes) const {
+    for (const entry& each : entries_) {
+      // The addresses of a buffer that is gone may have been reused for anything.
+      if (each.holds(input, bytes) && each.holds(output, bytes) && !each.block.expired()) {
+        return {&each, address(input.data) - each.start, address(output.data) - each.start};
+      }
+    }
+    return {};
+  }
+
   /// Marks the operands of an allreduce that could be reduced in place, and adds where they lie to
-  /// its digest. Ranks whose digests then agree all have them in the same places.
+  /// its digest.
   void place(operation& op) const {
     const call_header& header = op.call.header;
     if (entries_.empty() || header.kind != collective::allreduce ||
@@ -38,45 +76,18 @@ class fusion_registry {
       return;
     }
     for (std::size_t index = 0; index < op.operands.size(); ++index) {
-      place(op, index);
+      operand& tensor = op.operands[index];
+      const placement found = find(tensor.input, tensor.output, tensor.size_bytes());
+      if (found && op.blocks.push_back(found.buffer->block.lock())) {
+        tensor.peer_offsets = found.buffer->peer_offsets;
+        op.digest = found.added_to(op.digest, index);
+      }
     }
   }
 
  private:
-  struct entry {
-    std::uintptr_t start = 0;
-    std::size_t size = 0;
-    std::uint64_t number = 0;
-    std::weak_ptr<const shared_block> block;
-
-    [[nodiscard]] bool holds(const endpoint& tensor, std::size_t bytes) const {
-      return tensor.is_direct() && bytes <= size && address(tensor.data) - start <= size - bytes;
-    }
-  };
-
   static std::uintptr_t address(const std::byte* pointer) {
     return reinterpret_cast<std::uintptr_t>(pointer);
-  }
-
-  void place(operation& op, std::size_t index) const {
-    operand& tensor = op.operands[index];
-    for (const entry& each : entries_) {
-      if (!each.holds(tensor.input, tensor.size_bytes()) ||
-          !each.holds(tensor.output, tensor.size_bytes())) {
-        continue;
-      }
-      // The addresses of a buffer that is gone may have been reused for anything.
-      if (std::shared_ptr<const shared_block> block = each.block.lock()) {
-        tensor.peer_offsets = block->peer_offsets.data();
-        op.blocks.push_back(std::move(block));
-        op.digest = hasher(op.digest)
-                        .add(each.number << 32 | index)
-                        .add(address(tensor.input.data) - each.start)
-                        .add(address(tensor.output.data) - each.start)
-                        .value();
-        return;
-      }
-    }
   }
 
   lean_vector<entry> entries_;

@@ -20,6 +20,7 @@ namespace hvcore::detail {
   write_property(details, "fusion_threshold (HVCORE_FUSION_THRESHOLD)",
                  concat({settings.fusion_threshold}));
   write_property(details, "chunk_size (HVCORE_CHUNK_SIZE)", concat({settings.chunk_size}));
+  write_property(details, "autotune (HVCORE_AUTOTUNE)", settings.autotune ? "on" : "off");
   write_property(details, "cache_capacity (HVCORE_CACHE_CAPACITY)",
                  concat({settings.cache_capacity}));
   write_property(details, "average_over_joined (HVCORE_AVERAGE_OVER_JOINED)",

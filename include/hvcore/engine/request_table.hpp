@@ -53,6 +53,17 @@ class request_table {
     return op;
   }
 
+  /// The key that a call with this name would get now, or 0 if there is no room for it or the name
+  /// is taken.
+  [[nodiscard]] std::uint64_t key_if_accepted(std::string_view name) {
+    const std::uint64_t key = name.empty() ? unnamed_key(joins_, sequence_ + 1) : named_key(name);
+    const bool is_free = in_use_ == 0 || (in_use_ < max_pending_ && by_name_.find(key) == nullptr);
+    return is_free ? key : 0;
+  }
+
+  /// Counts a call that was matched without being submitted here.
+  void note_passed_by(std::uint64_t key) { sequence_ += is_named(key) ? 0 : 1; }
+
   [[nodiscard]] operation_queue& inbox() { return inbox_; }
   [[nodiscard]] fusion_registry& fusion_buffers() { return fusion_buffers_; }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include <hvcore/kernels/simd.hpp>
+#include <hvcore/kernels/stripes.hpp>
 #include <hvcore/support/buffer.hpp>
 #include <hvcore/support/bytes.hpp>
 
@@ -26,9 +27,26 @@ struct line_job {
 struct line_copy {
   template <std::size_t VectorBytes>
   [[gnu::always_inline]] static void run(const line_job& original) {
-    using line = simd_block<unsigned char, VectorBytes, cache_line / VectorBytes>;
     const line_job job = original;
-    for (std::size_t offset = 0; offset < job.size; offset += cache_line) {
+    stripe_walk<4 * cache_line> walk(job.size, 2);
+    for (; !walk.is_over(); walk.advance()) {
+      walk.fetch_ahead(job.from);
+      if (job.when == reuse::soon) {
+        walk.fetch_ahead(job.to);
+      }
+      if (job.given != nullptr) {
+        walk.fetch_ahead(job.given);
+      }
+      move<VectorBytes>(job, walk.offset(), walk.offset() + 4 * cache_line);
+    }
+    move<VectorBytes>(job, walk.end(), job.size);
+  }
+
+ private:
+  template <std::size_t VectorBytes>
+  [[gnu::always_inline]] static void move(const line_job& job, std::size_t first, std::size_t end) {
+    using line = simd_block<unsigned char, VectorBytes, cache_line / VectorBytes>;
+    for (std::size_t offset = first; offset < end; offset += cache_line) {
       line values;
       if (job.when == reuse::never) {
         stream<VectorBytes>(job.to + offset, job.from + offset);
@@ -45,7 +63,6 @@ struct line_copy {
     }
   }
 
- private:
   /// `to` is aligned to 16 bytes.
   template <std::size_t VectorBytes>
   [[gnu::always_inline]] static void stream([[maybe_unused]] std::byte* to,
@@ -80,6 +97,18 @@ struct line_copy {
   job.when = reuse::soon;
   run_vectorised<line_copy>(best_instruction_set(), job);
 #endif
+}
+
+/// Starts to take lines out of other cores' caches, so that a later write need not wait for that.
+inline void claim_lines(const void* first, std::size_t size) {
+  for (std::size_t offset = 0; offset < size; offset += cache_line) {
+    const std::byte* const line = static_cast<const std::byte*>(first) + offset;
+#if defined(__x86_64__)
+    asm("prefetchw %0" : : "m"(*line));  // The builtin would ask only to read, without -mprfchw.
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
 }
 
 /// As copy_bytes(). At these sizes memcpy uses `rep movsb`, which on AMD processors is several

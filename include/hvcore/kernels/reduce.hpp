@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include <hvcore/kernels/simd.hpp>
+#include <hvcore/kernels/stripes.hpp>
 #include <hvcore/reduction.hpp>
 #include <hvcore/support/bytes.hpp>
 
@@ -61,45 +62,30 @@ struct vector_reduction {
   using value = arithmetic_t<T>;
 
   template <std::size_t VectorBytes>
-  [[gnu::always_inline]] static void run(const reduce_job& job) {
+  [[gnu::always_inline]] static void run(const reduce_job& shared) {
     constexpr std::size_t lanes = VectorBytes / sizeof(value);
+    const reduce_job job = shared;  // Stores through std::byte* could alias the original.
+    const factors scale(job.rule);
     std::size_t done = 0;
-    if (job.rule.op == reduce_op::sum && job.rule.prescale == 1) {
-      done = run_blocks<simd_block<value, lanes, 4>, true>(job, done);
+    if (job.rule.op == reduce_op::sum) {
+      done = sum_long_blocks<simd_block<value, lanes, 4>>(job, scale);
     }
-    done = run_blocks<simd_block<value, lanes, 1>, false>(job, done);
+    for (; done + lanes <= job.count; done += lanes) {
+      reduce_block<simd_block<value, lanes, 1>>(job, job.rule.op, done * sizeof(T), scale);
+    }
     if (done < job.count) {
-      run_tail(job, done);
+      run_singly(shared, done);
+    }
+  }
+
+  [[gnu::noinline]] static void run_singly(const reduce_job& job, std::size_t first) {
+    const factors scale(job.rule);
+    for (; first < job.count; ++first) {
+      reduce_block<simd_block<value, 1, 1>>(job, job.rule.op, first * sizeof(T), scale);
     }
   }
 
  private:
-  [[gnu::noinline]] static void run_tail(const reduce_job& job, std::size_t first) {
-    run_blocks<simd_block<value, 1, 1>, false>(job, first);
-  }
-
-  /// Reduces whole blocks from `first` on, and returns where it stopped. The branches go the same
-  /// way for every block; they cost less than a copy of the loop for each case would to compile.
-  template <class Block, bool IsPlainSum>
-  [[gnu::always_inline]] static std::size_t run_blocks(const reduce_job& shared,
-                                                       std::size_t first) {
-    const reduce_job job = shared;  // Stores through std::byte* could alias the original.
-    const factors scale(job.rule);
-    for (; first + Block::size <= job.count; first += Block::size) {
-      const std::size_t offset = first * sizeof(T);
-      Block total;
-      load<IsPlainSum>(total, job.inputs.front() + offset, scale);
-      for (const std::byte* const input : job.inputs.subspan(1)) {
-        Block next;
-        load<IsPlainSum>(next, input + offset, scale);
-        combine<IsPlainSum>(job.rule.op, total, next);
-      }
-      finish(total, scale);
-      total.template store<T>(job.outputs, offset);
-    }
-    return first;
-  }
-
   struct factors {
     explicit factors(const reduce_rule& rule)
         : before(static_cast<value>(rule.prescale)),
@@ -115,20 +101,50 @@ struct vector_reduction {
     bool scales_before, divides, reciprocal_is_exact, scales_after;
   };
 
-  template <bool IsPlainSum, class Block>
+  /// Returns how many elements it has done.
+  template <class Block>
+  [[gnu::always_inline]] static std::size_t sum_long_blocks(const reduce_job& job,
+                                                            const factors& scale) {
+    stripe_walk<Block::size * sizeof(T)> walk(job.count * sizeof(T), job.inputs.size());
+    for (; !walk.is_over(); walk.advance()) {
+      for (const std::byte* const input : job.inputs) {
+        walk.fetch_ahead(input);
+      }
+      reduce_block<Block>(job, reduce_op::sum, walk.offset(), scale);
+    }
+    return walk.end() / sizeof(T);
+  }
+
+  /// Its branches go the same way for every block; they cost less than a copy of the loop for each
+  /// case would to compile.
+  template <class Block>
+  [[gnu::always_inline]] static void reduce_block(const reduce_job& job, reduce_op op,
+                                                  std::size_t offset, const factors& scale) {
+    Block total;
+    load(total, job.inputs.front() + offset, scale);
+    for (const std::byte* const input : job.inputs.subspan(1)) {
+      Block next;
+      load(next, input + offset, scale);
+      combine(op, total, next);
+    }
+    finish(total, scale);
+    total.template store<T>(job.outputs, offset);
+  }
+
+  template <class Block>
   [[gnu::always_inline]] static void load(Block& block, const std::byte* from,
                                           [[maybe_unused]] const factors& scale) {
     block.template load<T>(from);
-    if constexpr (floating_element<T> && !IsPlainSum) {
+    if constexpr (floating_element<T>) {
       if (scale.scales_before) {
         block.multiply_unfused(scale.before);
       }
     }
   }
 
-  template <bool IsPlainSum, class Block>
+  template <class Block>
   [[gnu::always_inline]] static void combine(reduce_op op, Block& total, const Block& next) {
-    if (IsPlainSum || op == reduce_op::sum) {
+    if (op == reduce_op::sum) {
       total.template combine<wrapping_op<false>>(next);
     } else if (op == reduce_op::product) {
       total.template combine<wrapping_op<true>>(next);
@@ -207,6 +223,9 @@ void reduce_with(instruction_set set, reduce_job job) {
       if (job.rule.divisor != 1 || job.rule.prescale != 1 || job.rule.postscale != 1) {
         return reduce_scaled_integers<T>(job);
       }
+    }
+    if (job.count < 4) {  // Fewer than most vectors hold.
+      return vector_reduction<T>::run_singly(job, 0);
     }
     run_vectorised<vector_reduction<T>>(set, job);
   }

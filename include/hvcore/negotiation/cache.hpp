@@ -22,12 +22,16 @@ class descriptor_cache {
 
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] std::uint64_t key_at(slot where) const { return entries_[where].key; }
-  [[nodiscard]] std::uint64_t digest_at(slot where) const { return entries_[where].digest; }
 
   /// `absent` if there is no such entry.
   [[nodiscard]] slot find(std::uint64_t key) {
     const std::size_t* where = slots_.find(key);
     return where != nullptr ? static_cast<slot>(*where) : absent;
+  }
+
+  [[nodiscard]] slot find(std::uint64_t key, std::uint64_t digest) {
+    const slot where = find(key);
+    return where != absent && entries_[where].digest == digest ? where : absent;
   }
 
   void mark_used(slot where) { entries_[where].used = true; }

@@ -81,6 +81,12 @@ struct call_header {
   double postscale = 1;
 };
 
+/// To the bit, as their digests are.
+inline bool are_alike(const call_header& a, const call_header& b) {
+  using bits = std::array<std::uint64_t, 3>;
+  return std::bit_cast<bits>(a) == std::bit_cast<bits>(b);
+}
+
 struct tensor_signature {
   element_info element;
   shape extents;
@@ -130,19 +136,33 @@ constexpr std::uint64_t pack(element_info element) {
   return static_cast<std::uint64_t>(element.type) | std::uint64_t{element.size} << 32;
 }
 
-/// Equal on all ranks if their calls agree. It hashes the name anew, so two names that share a key
-/// are a mismatch and not a wrong result.
-inline std::uint64_t digest_of(const descriptor& call) {
-  hasher hash(digest_of(call.header));
-  if (!call.name.empty()) {
-    hash.add(call.name.view());
-  }
-  const std::size_t first_agreed = traits_of(call.header.kind).ragged ? 1 : 0;
-  for (const tensor_signature& tensor : call.tensors) {
-    hash.add(pack(tensor.element) | tensor.extents.size() << 8);
-    for (std::size_t d = first_agreed; d < tensor.extents.size(); ++d) {
-      hash.add(tensor.extents[d]);
+/// Makes a call's digest, which is equal on all ranks if their calls agree. It hashes the name
+/// anew, so two names that share a key are a mismatch and not a wrong result.
+class call_hasher : public hasher {
+ public:
+  call_hasher(const call_header& header, std::string_view name)
+      : hasher(digest_of(header)), first_agreed_(traits_of(header.kind).ragged ? 1 : 0) {
+    if (!name.empty()) {
+      add(name);
     }
+  }
+
+  call_hasher& add_tensor(element_info element, const shape& extents) {
+    add(pack(element) | extents.size() << 8);
+    for (std::size_t d = first_agreed_; d < extents.size(); ++d) {
+      add(extents[d]);
+    }
+    return *this;
+  }
+
+ private:
+  std::size_t first_agreed_;
+};
+
+inline std::uint64_t digest_of(const descriptor& call) {
+  call_hasher hash(call.header, call.name.view());
+  for (const tensor_signature& tensor : call.tensors) {
+    hash.add_tensor(tensor.element, tensor.extents);
   }
   if (!call.details.empty() && call.header.kind != collective::refused) {
     hash.add(call.details);

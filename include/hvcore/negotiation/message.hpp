@@ -136,6 +136,13 @@ class message_writer {
     end_ += bytes.size();
   }
 
+  void put_attachment(int rank, const_bytes payload) {
+    if (!payload.empty()) {
+      put(attachment_header{rank, static_cast<std::uint32_t>(payload.size())});
+      put_bytes(payload);
+    }
+  }
+
   /// Writes the announcements of both messages in order of key, with equal keys added up.
   /// Returns how many there are.
   std::uint32_t put_merged_announcements(const message_view& a, const message_view& b) {

@@ -15,6 +15,7 @@
 #include <hvcore/limits.hpp>
 #include <hvcore/negotiation/cache.hpp>
 #include <hvcore/negotiation/descriptor.hpp>
+#include <hvcore/negotiation/lone_call.hpp>
 #include <hvcore/negotiation/message.hpp>
 #include <hvcore/support/buffer.hpp>
 #include <hvcore/support/hash_table.hpp>
@@ -95,8 +96,21 @@ class negotiator {
 
   /// The only pending call, if there is just one. Whatever this round matches is then that call,
   /// so a payload attached to the message needs no label.
-  [[nodiscard]] proposal* lone_call() const {
+  [[nodiscard]] proposal* only_call() const {
     return oldest_ == newest_ && !is_joining() ? oldest_ : nullptr;
+  }
+
+  /// Whether `call` may send its own message in place of submit() and compose(); finds its slot.
+  /// If that is echoed, note_matched_alone() follows. Otherwise those two do, and then absorb().
+  bool can_go_alone(lone_call& call) {
+    call.slot = is_named(call.key) ? cache_.find(call.key, call.digest) : descriptor_cache::absent;
+    return is_idle() && joined_ranks_ == 0 && (call.is_cached() || !is_named(call.key));
+  }
+
+  void note_matched_alone(const lone_call& call) {
+    if (call.is_cached()) {
+      cache_.mark_used(call.slot);
+    }
   }
 
   /// Valid until the next call.
@@ -114,10 +128,7 @@ class negotiator {
       header.join_count = 1;
       joining_ = join_stage::sent;
     }
-    if (!attachment.empty()) {
-      writer.put(attachment_header{rank_, static_cast<std::uint32_t>(attachment.size())});
-      writer.put_bytes(attachment);
-    }
+    writer.put_attachment(rank_, attachment);
     return writer.finish(header);
   }
 
@@ -173,8 +184,8 @@ class negotiator {
     }
     while (!unsent_.empty() && announced_.size() < max_announcements) {
       proposal& call = *unsent_.pop();
-      const auto where = cache_.find(call.key);
-      if (where != descriptor_cache::absent && cache_.digest_at(where) == call.digest) {
+      const auto where = cache_.find(call.key, call.digest);
+      if (where != descriptor_cache::absent) {
         set_bit(where, call);
       } else {
         tallies_[call.key].local = &call;

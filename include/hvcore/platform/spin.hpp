@@ -19,6 +19,10 @@ inline void cpu_relax() {
 #endif
 }
 
+/// A wait of this many polls is the cost of an exchange itself, and not worth reading the clock
+/// for.
+inline constexpr int brief_polls = 32;
+
 struct spin_policy {
   /// Longer than a sleeping thread takes to wake, or two ranks would put each other to sleep in
   /// turn for ever.
@@ -31,7 +35,7 @@ struct spin_policy {
 /// Polls `done` until it holds or the budget is spent, and returns whether it held.
 template <class Done>
 bool spin_until(const spin_policy& policy, Done&& done) {
-  const int polls_per_reading = policy.yields ? 1 : 32;
+  const int polls_per_reading = policy.yields ? 1 : brief_polls;
   clock::time_point deadline{};
   while (true) {
     for (int poll = 0; poll < polls_per_reading; ++poll) {
@@ -44,7 +48,6 @@ bool spin_until(const spin_policy& policy, Done&& done) {
         cpu_relax();
       }
     }
-    // The shortest waits never read the clock.
     const clock::time_point now = clock::now();
     if (deadline == clock::time_point{}) {
       deadline = now + policy.budget;

@@ -18,18 +18,13 @@ class hasher {
     return *this;
   }
 
-  hasher& add(std::string_view text) {
-    add(text.size());
-    std::uint64_t word = 0;
-    for (; text.size() >= sizeof(word); text.remove_prefix(sizeof(word))) {
-      std::memcpy(&word, text.data(), sizeof(word));
-      add(word);
+  [[gnu::noinline]] hasher& add(std::string_view text) {
+    hasher hash = *this;
+    hash.add(text.size());
+    for (; text.size() > sizeof(std::uint64_t); text.remove_prefix(sizeof(std::uint64_t))) {
+      hash.add(load<std::uint64_t>(text.data()));
     }
-    word = 0;
-    for (const char c : text) {
-      word = word << 8 | static_cast<unsigned char>(c);
-    }
-    return add(word);
+    return *this = hash.add(pack_short(text));
   }
 
   /// Never zero, which tables and messages keep for "none".
@@ -37,6 +32,26 @@ class hasher {
 
  private:
   static constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+
+  template <class Word>
+  static std::uint64_t load(const char* from) {
+    Word word = 0;
+    std::memcpy(&word, from, sizeof(word));
+    return word;
+  }
+
+  /// Every one of up to 8 characters, by loads that may overlap.
+  static std::uint64_t pack_short(std::string_view text) {
+    const char* const first = text.data();
+    const std::size_t size = text.size();
+    if (size >= 4) {
+      return load<std::uint32_t>(first) << 32 | load<std::uint32_t>(first + size - 4);
+    }
+    if (size >= 2) {
+      return load<std::uint16_t>(first) << 16 | load<std::uint16_t>(first + size - 2);
+    }
+    return size == 1 ? load<std::uint8_t>(first) : 0;
+  }
 
   // Two rounds of multiply and shift: with one, a flipped top bit would change the state in a
   // fixed way that the next word could cancel.

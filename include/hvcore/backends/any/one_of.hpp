@@ -10,6 +10,7 @@
 
 #include <hvcore/backends/any/choice.hpp>
 #include <hvcore/backends/transport.hpp>
+#include <hvcore/support/out_of_sight.hpp>
 
 namespace hvcore::detail {
 
@@ -28,10 +29,11 @@ class one_of {
   static constexpr std::array<backend_kind, sizeof...(Candidates)> built{Candidates::kind...};
 
   /// HVCORE_BACKEND, or else the best for the launch.
-  one_of() : one_of(backend_chooser(built).from_environment()) {}
+  one_of() : one_of(out_of_sight([] { return backend_chooser(built).from_environment(); })) {}
 
   explicit one_of(backend_kind kind)
-      : one_of(backend_chooser(built).insist_on(kind, "the program has chosen")) {}
+      : one_of(out_of_sight(
+            [=] { return backend_chooser(built).insist_on(kind, "the program has chosen"); })) {}
 
   /// What it picked, and why.
   [[nodiscard]] const backend_choice& choice() const { return choice_; }
@@ -57,6 +59,8 @@ class one_of {
   void interrupt() { link_->interrupt(); }
   std::vector<int> absent_ranks() { return link_->absent_ranks(); }
   void leave(const failure* notice) { link_->leave(notice); }
+
+  void set_chunk_size(std::size_t size) { link_->set_chunk_size(size); }
 
   void check_peers() {
     std::visit([](auto& chosen) { chosen->wrapped().check_peers(); }, chosen_);
@@ -118,7 +122,9 @@ class one_of {
   using held = std::unique_ptr<transport_for<Backend>>;
 
   explicit one_of(backend_choice choice)
-      : choice_(std::move(choice)), launched_(launch_from_environment()), is_news_(true) {
+      : choice_(std::move(choice)),
+        launched_(out_of_sight(launch_from_environment)),
+        is_news_(true) {
     ((Candidates::kind == choice_.kind ? hold(typename Candidates::type()) : void()), ...);
   }
 

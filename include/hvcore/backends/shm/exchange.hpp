@@ -8,6 +8,7 @@
 
 #include <hvcore/backend.hpp>
 #include <hvcore/backends/shm/team.hpp>
+#include <hvcore/kernels/line_copy.hpp>
 #include <hvcore/support/buffer.hpp>
 #include <hvcore/support/lean_vector.hpp>
 
@@ -15,8 +16,8 @@ namespace hvcore::detail::shm {
 
 /// The control exchange: each rank posts its message, and reads the others' where they lie.
 ///
-/// Rounds alternate between two mailboxes. A rank reuses one two rounds later, having seen every
-/// rank post the round between, which none does before it has finished reading.
+/// Rounds take turns with the mailboxes. No rank posts a round before it has finished reading the
+/// last, so a mailbox is free two rounds on. With more than two, the next one is free already.
 class exchange {
  public:
   explicit exchange(team& ranks)
@@ -34,6 +35,9 @@ class exchange {
     copy_bytes(own.bytes.data(), message.data(), head);
     own.size = static_cast<std::uint32_t>(message.size());
     team_.publish(own.round, round_);
+    // While the answers travel, take the lines for a like message back from their last readers.
+    claim_lines(&box(team_.rank(), round_ + 1),
+                std::min<std::size_t>(offsetof(mailbox, bytes) + message.size(), 2048));
   }
 
   exchange_result poll() {
@@ -93,10 +97,10 @@ class exchange {
  private:
   /// Further behind than a rank that has yet to post, so that reports do not blame one that gave
   /// up.
-  static constexpr std::uint32_t withdrawn = 4;
+  static constexpr std::uint32_t withdrawn = 2 * rank_state::mailbox_count;
 
   [[nodiscard]] mailbox& box(int rank, std::uint32_t round) const {
-    return team_.state(rank).mailboxes[round % 2];
+    return team_.state(rank).mailboxes[round % rank_state::mailbox_count];
   }
 
   [[nodiscard]] bool has_posted(int rank, std::uint32_t round) const {

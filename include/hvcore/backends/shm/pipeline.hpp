@@ -22,9 +22,14 @@ class pipeline {
  public:
   pipeline(team& ranks, const watchdog& watch, std::size_t chunk_size)
       : team_(ranks), watch_(watch) {
-    const std::size_t share = ranks.slot_size() / static_cast<std::size_t>(ranks.size());
-    const std::size_t size = chunk_size == 0 ? share : std::min(chunk_size, share);
-    piece_size_ = size / cache_line * cache_line;
+    set_chunk_size(chunk_size);
+  }
+
+  /// Between transfers. 0 means the most that a slot holds.
+  void set_chunk_size(std::size_t chunk_size) {
+    const std::size_t share = team_.slot_size() / static_cast<std::size_t>(size());
+    const std::size_t bytes = chunk_size == 0 ? share : std::min(chunk_size, share);
+    piece_size_ = bytes / cache_line * cache_line;
   }
 
   [[nodiscard]] int rank() const { return team_.rank(); }
@@ -108,7 +113,7 @@ class pipeline {
 
   team& team_;
   const watchdog& watch_;
-  std::size_t piece_size_;
+  std::size_t piece_size_ = 0;
   std::uint32_t chunks_done_ = 0;
 };
 

@@ -60,7 +60,8 @@ struct rank_state {
   std::uint32_t notice_size;
   std::array<char, 8192> notice;  ///< What the others should throw, once `status` is `failed`.
 
-  std::array<mailbox, 2> mailboxes;
+  static constexpr std::uint32_t mailbox_count = 4;  ///< Divides the count of rounds as it wraps.
+  std::array<mailbox, mailbox_count> mailboxes;
 };
 
 class team {

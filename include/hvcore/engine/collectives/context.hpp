@@ -16,6 +16,14 @@
 
 namespace hvcore::detail {
 
+inline reduce_rule rule_of(const call_header& header, int averaged_ranks) {
+  const bool averages = header.op == reduce_op::average;
+  return {.op = averages ? reduce_op::sum : header.op,
+          .divisor = averages ? averaged_ranks : 1,
+          .prescale = header.prescale,
+          .postscale = header.postscale};
+}
+
 struct transfer_context {
   [[gnu::cold]] transfer_context(transport& backend_link, const backend_properties& connected,
                                  const config& settings)
@@ -24,6 +32,7 @@ struct transfer_context {
         rank(connected.place.rank),
         self(static_cast<std::size_t>(rank)),
         ranks(static_cast<std::size_t>(connected.place.size)),
+        inline_size(std::min(connected.inline_size, negotiator::max_attachment)),
         fusion_threshold(settings.fusion_threshold),
         average_over_joined(settings.average_over_joined),
         sends(ranks),
@@ -68,12 +77,7 @@ struct transfer_context {
   }
 
   [[nodiscard]] reduce_rule rule_of(const operation& op) const {
-    const call_header& header = op.call.header;
-    const bool averages = header.op == reduce_op::average;
-    return {.op = averages ? reduce_op::sum : header.op,
-            .divisor = averages ? averaged_ranks(op) : 1,
-            .prescale = header.prescale,
-            .postscale = header.postscale};
+    return detail::rule_of(op.call.header, averaged_ranks(op));
   }
 
   /// Gathers the same number of bytes of host memory from every rank, in rank order.
@@ -96,6 +100,7 @@ struct transfer_context {
   int rank;
   std::size_t self;  ///< `rank`, as an index.
   std::size_t ranks;
+  std::size_t inline_size;
   std::size_t fusion_threshold;
   bool average_over_joined;
 
