@@ -6,7 +6,7 @@ target_link_libraries(simulation PRIVATE hvcore::hvcore)
 
 # These take turns with MPI's own collectives.
 if(TARGET hvcore::mpi)
-  foreach(benchmark sweep step)
+  foreach(benchmark sweep step arithmetic)
     add_executable(${benchmark} ${benchmark}.cpp)
     target_link_libraries(${benchmark} PRIVATE hvcore::mpi)
   endforeach()

@@ -4,7 +4,6 @@
 
 #include <malloc.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <vector>
 
@@ -81,17 +80,18 @@ bool compare(int images_a_rank, int turns) {
   const std::vector<benchmark::result> results = benchmark::race(contenders, turns, 1);
   if (comm.rank() == 0) {
     std::printf("# %d ranks of %d images; milliseconds a step\n", comm.size(), images_a_rank);
-    std::printf("# %-22s %8s %8s %8s %7s %8s\n", "contender", "median", "25%", "75%", "#wrong",
-                "speed");
+    std::printf("# %-22s %8s %8s %8s %7s %8s %8s\n", "contender", "median", "25%", "75%", "#wrong",
+                "of alone", "of MPI");
     for (std::size_t i = 0; i < results.size(); ++i) {
       const benchmark::result& each = results[i];
       constexpr double scale = 1e3 / steps_a_call;
-      std::printf("  %-22s %8.2f %8.2f %8.2f %7lu %7.1f%%\n", contenders[i].name.c_str(),
+      std::printf("  %-22s %8.2f %8.2f %8.2f %7lu %7.1f%% %7.1f%%\n", contenders[i].name.c_str(),
                   each.median * scale, each.lower_quartile * scale, each.upper_quartile * scale,
-                  each.wrong, 100 * results.front().median / each.median);
+                  each.wrong, 100 * benchmark::paired_speed_up(each, results[0]),
+                  100 * benchmark::paired_speed_up(each, results[1]));
     }
   }
-  return std::ranges::all_of(results, [](const benchmark::result& r) { return r.wrong == 0; });
+  return benchmark::all_right(results);
 }
 
 }  // namespace

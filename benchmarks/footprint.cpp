@@ -1,9 +1,14 @@
-// What a communicator takes from its host: processor time while idle and while waiting, and memory.
+// What a communicator takes from its host: processor time while idle and while waiting, memory,
+// and how both grow with the number of tensors.
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <random>
+#include <stdexcept>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -54,6 +59,58 @@ void measure_time(communicator& comm) {
   report(comm, "waiting 3 s for a late rank", percent_of_a_core(wait_for_rank_zero), "% of a core");
 }
 
+/// The parent makes only blocking calls, so it has no thread of its own.
+void measure_interference(communicator& parent) {
+  const auto time_loop = [] {
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < 5'000'000; ++i) {
+      asm volatile("" : "+r"(i));
+    }
+    return hvcore::seconds(std::chrono::steady_clock::now() - start).count();
+  };
+  std::vector<double> ratios;
+  for (int turn = 0; turn < 201; ++turn) {
+    parent.barrier();
+    const double alone = time_loop();
+    communicator idle = parent.split(0);
+    idle.barrier_async().wait();
+    ratios.push_back(time_loop() / alone);
+  }
+  std::ranges::sort(ratios);
+  report(parent, "a busy loop beside an idle communicator slows by", 100 * (ratios[100] - 1), "%");
+}
+
+void measure_growth(communicator& comm, std::size_t tensors) {
+  std::vector<float> values(tensors * 16, 1);
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < tensors; ++i) {
+    names.push_back("block." + std::to_string(i));
+  }
+  std::ranges::shuffle(names, std::mt19937(static_cast<unsigned>(comm.rank())));
+  std::vector<hvcore::request> requests(tensors);
+  std::vector<double> times;
+  comm.barrier_async().wait();
+  const double memory_before = peak_mebibytes();
+  for (int step = 0; step < 15; ++step) {
+    comm.barrier();
+    const auto start = std::chrono::steady_clock::now();
+    for (std::size_t i = 0; i < tensors; ++i) {
+      requests[i] =
+          comm.allreduce_async(hvcore::tensor_view(&values[i * 16], 16), {.name = names[i]});
+    }
+    hvcore::wait_all(requests);
+    times.push_back(hvcore::seconds(std::chrono::steady_clock::now() - start).count());
+  }
+  if (std::ranges::count(values, 1 << 15) != std::ssize(values)) {
+    throw std::runtime_error("wrong sums");
+  }
+  std::ranges::sort(times);
+  const auto each = static_cast<double>(tensors);
+  const std::string step = "a step of " + std::to_string(tensors) + " tensors of 64 B takes";
+  report(comm, step.c_str(), times[7] / each * 1e6, "us a tensor");
+  report(comm, "and", (peak_mebibytes() - memory_before) / each * 1024, "KiB a tensor");
+}
+
 void measure_memory(communicator& comm) {
   constexpr std::size_t count = std::size_t{1} << 28;
   std::vector<float> tensor(count, 1);
@@ -71,5 +128,9 @@ void measure_memory(communicator& comm) {
 int main() {
   std::puts("# 2 ranks, shared memory; the larger of the ranks' figures");
   hvcore::spawn(2, measure_time);
+  hvcore::spawn(2, measure_interference);
   hvcore::spawn(2, measure_memory);
+  for (const std::size_t tensors : {1'000, 10'000, 100'000}) {
+    hvcore::spawn(2, [=](communicator& comm) { measure_growth(comm, tensors); });
+  }
 }

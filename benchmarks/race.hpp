@@ -30,7 +30,8 @@ struct result {
   double median = 0;  ///< Seconds.
   double lower_quartile = 0;
   double upper_quartile = 0;
-  unsigned long wrong = 0;  ///< Elements, over all calls and ranks.
+  std::vector<double> times{};  ///< Of each call, in order.
+  unsigned long wrong = 0;      ///< Elements, over all calls and ranks.
 };
 
 inline std::vector<result> race(std::span<const contender> contenders, int turns, int calls) {
@@ -57,12 +58,31 @@ inline std::vector<result> race(std::span<const contender> contenders, int turns
     MPI_Allreduce(MPI_IN_PLACE, all.data(), static_cast<int>(all.size()), MPI_DOUBLE, MPI_MAX,
                   MPI_COMM_WORLD);
     MPI_Allreduce(MPI_IN_PLACE, &results[i].wrong, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD);
+    results[i].times = all;
     std::sort(all.begin(), all.end());
     results[i].lower_quartile = all[all.size() / 4];
     results[i].median = all[all.size() / 2];
     results[i].upper_quartile = all[3 * all.size() / 4];
   }
   return results;
+}
+
+/// The median, over calls that took turns, of how many times faster `own` was. It resolves
+/// differences that are small beside the machine's drift.
+inline double paired_speed_up(const result& own, const result& other) {
+  std::vector<double> ratios(own.times.size());
+  std::ranges::transform(other.times, own.times, ratios.begin(), std::divides());
+  std::ranges::sort(ratios);
+  return ratios[ratios.size() / 2];
+}
+
+/// For one turn with tensors of this size.
+inline int calls_for(std::size_t bytes) {
+  return static_cast<int>(std::clamp<std::size_t>((32 << 20) / bytes, 1, 300));
+}
+
+inline bool all_right(std::span<const result> results) {
+  return std::ranges::all_of(results, [](const result& each) { return each.wrong == 0; });
 }
 
 /// Element `index` of a rank's input. Small whole numbers, so that sums are exact in any order.

@@ -3,7 +3,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <filesystem>
 #include <string>
@@ -17,9 +16,15 @@ using communicator = hvcore::communicator<hvcore::shm_backend>;
 
 bool compare(communicator& comm, communicator& traced, const benchmark::workload& work) {
   benchmark::replay step(comm, work);
+  communicator tuned({.autotune = true, .log_level = hvcore::log_level::error});
+  const benchmark::contender autotuned = step.with(tuned, "hvcore, autotuned", false);
+  autotuned.prepare();
+  for (int tuning_step = 0; tuning_step < 100; ++tuning_step) {
+    autotuned.run();
+  }
   const std::vector<benchmark::contender> contenders{
       step.with_mpi(), step.with(comm, "hvcore", false),
-      step.with(traced, "hvcore, timeline on", false),
+      step.with(traced, "hvcore, timeline on", false), autotuned,
       step.with(comm, "hvcore fusion_buffer", true)};
   const std::vector<benchmark::result> results =
       benchmark::race(contenders, work.turns, work.calls);
@@ -29,7 +34,7 @@ bool compare(communicator& comm, communicator& traced, const benchmark::workload
                 contenders[i].name.c_str(), each.median * 1e3, each.lower_quartile * 1e3,
                 each.upper_quartile * 1e3, each.wrong, results.front().median / each.median);
   }
-  return std::ranges::all_of(results, [](const benchmark::result& r) { return r.wrong == 0; });
+  return benchmark::all_right(results);
 }
 
 }  // namespace
@@ -47,9 +52,9 @@ int main() {
       std::printf("# %-14s %-22s %10s %10s %10s %7s %9s\n", "model", "contender", "median", "25%",
                   "75%", "#wrong", "speed-up");
     }
-    bool all_right = compare(comm, traced, {"ResNet-50", benchmark::resnet50(), false, 2, 60});
-    all_right &= compare(comm, traced, {"GPT-2 small", benchmark::gpt2_small(), false, 1, 9});
-    all_right &= compare(comm, traced, {"1,000 x 1 KiB", benchmark::many_small(), true, 30, 9});
+    bool all_right = compare(comm, traced, {"ResNet-50", benchmark::resnet50(), false, 2, 30});
+    all_right &= compare(comm, traced, {"GPT-2 small", benchmark::gpt2_small(), false, 1, 7});
+    all_right &= compare(comm, traced, {"1,000 x 1 KiB", benchmark::many_small(), true, 10, 50});
     return all_right;
   });
 }

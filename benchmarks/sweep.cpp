@@ -252,8 +252,7 @@ bool sweep(const options& chosen) {
   for (std::size_t bytes = chosen.min_bytes; bytes <= chosen.max_bytes; bytes *= chosen.factor) {
     lineup entries(comm, bytes / sizeof(float));
     const std::vector<contender> contenders = entries.of(chosen.collective);
-    const auto calls = static_cast<int>(std::clamp<std::size_t>((32 << 20) / bytes, 1, 300));
-    const std::vector<benchmark::result> results = benchmark::race(contenders, 7, calls);
+    const std::vector results = benchmark::race(contenders, 7, benchmark::calls_for(bytes));
     for (std::size_t i = 0; i < results.size(); ++i) {
       all_right = all_right && results[i].wrong == 0;
       const double bandwidth = static_cast<double>(bytes) / results[i].median / 1e9;

@@ -46,6 +46,48 @@ void any_order_from_two_threads(Comm& comm) {
   }
 }
 
+/// Ranks make one call at a time, some blocking and some not, now and then late, unlike, or with
+/// another call pending. So the express lane meets each kind of answer.
+template <class Comm>
+void blocking_and_not_in_step(Comm& comm) {
+  const std::vector<int> all = everyone(comm.size());
+  std::mt19937 common(1);
+  std::mt19937 own(static_cast<unsigned>(comm.rank()) + 2);
+  auto buffer = comm.make_fusion_buffer(8192 * sizeof(float));
+  const tensor_view<float> fused = buffer.template allocate<float>(8192);
+  std::vector<float> apart(fused.size());
+  for (std::size_t step = 0; step < 400; ++step) {
+    const std::size_t count = std::array<std::size_t, 3>{2, 60, 3000}[common() % 3];
+    const bool is_fused = common() % 2 == 0 && own() % 16 != 0;
+    const tensor_view values(is_fused ? fused.data() : apart.data(), count);
+    const std::string name = common() % 2 == 0 ? numbered("lone", count) : "";
+    const data_set<float> data{step};
+    data.write(comm.rank(), values);
+
+    const bool has_extra = common() % 8 == 0;
+    request_of<Comm> extra;
+    const bool extra_is_first = has_extra && own() % 2 == 0;
+    if (extra_is_first) {
+      extra = comm.barrier_async({.name = "extra"});
+    }
+    if (common() % 16 == 0 && comm.size() > 1) {
+      const double factor = comm.rank() == 0 ? 2 : 1;
+      expect_error<hvcore::mismatch_error>(
+          [&] { comm.allreduce(values, {.name = name, .postscale = factor}); }, {"postscale"});
+    }
+    if (own() % 4 == 0) {
+      comm.allreduce_async(values, {.name = name}).wait();
+    } else {
+      comm.allreduce(values, {.name = name});
+    }
+    if (has_extra && !extra_is_first) {
+      extra = comm.barrier_async({.name = "extra"});
+    }
+    extra.wait();
+    expect_reduced(values, data, all);
+  }
+}
+
 template <class Comm>
 void polling_makes_progress(Comm& comm) {
   const data_set<float> data{1};

@@ -57,6 +57,7 @@ void run_suite(Comm& comm) {
       {"strided views", strided_views},
       {"fusion buffers", fusion_buffers},
       {"any order from two threads", any_order_from_two_threads},
+      {"blocking and not, in step", blocking_and_not_in_step},
       {"polling", polling_makes_progress},
       {"barrier", barrier_waits_for_everyone},
       {"small tensors fuse", small_tensors_fuse},

@@ -48,6 +48,7 @@ TEST_CASE("a malformed variable is named, with its value") {
       {"HVCORE_TIMEOUT", "5 weeks"},
       {"HVCORE_BACKGROUND_THREAD", "on yes"},
       {"HOROVOD_LOG_LEVEL", "loud"},
+      {"HOROVOD_AUTOTUNE", "often"},
   }));
   const char* const name = std::get<0>(given);
   const char* const value = std::get<1>(given);

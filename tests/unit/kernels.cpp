@@ -101,7 +101,7 @@ void check_reduction(const hvcore::reduce_rule& rule, std::size_t count) {
 TEMPLATE_TEST_CASE("reductions match scalar code on every instruction set", "", float, double,
                    hvcore::float16, hvcore::bfloat16, std::int8_t, std::uint8_t, std::int16_t,
                    std::uint32_t, std::int64_t, std::uint64_t) {
-  const std::size_t count = GENERATE(0, 1, 15, 64, 333);
+  const std::size_t count = GENERATE(0, 1, 15, 64, 333, 33'333);
   for (const reduce_op op : {reduce_op::sum, reduce_op::min, reduce_op::max, reduce_op::product}) {
     check_reduction<TestType>({.op = op}, count);
   }
@@ -109,6 +109,40 @@ TEMPLATE_TEST_CASE("reductions match scalar code on every instruction set", "", 
     check_reduction<TestType>({.divisor = 4}, count);
     check_reduction<TestType>({.divisor = 3, .prescale = 0.3, .postscale = 1.7}, count);
   }
+}
+
+TEST_CASE("a bfloat16 sum keeps every NaN and infinity") {
+  using hvcore::bfloat16;
+  constexpr std::size_t count = 1 << 16;
+  const auto other = bfloat16::from_bits(GENERATE(as<std::uint16_t>{}, 0x3f80, 0xff80, 0x7f7f));
+  const std::vector others(count, other);
+  std::vector<bfloat16> every(count);
+  std::vector<bfloat16> sums(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    every[i] = bfloat16::from_bits(static_cast<std::uint16_t>(i));
+  }
+  const std::array from{std::as_bytes(std::span(every)).data(),
+                        std::as_bytes(std::span(others)).data()};
+  const std::array to{std::as_writable_bytes(std::span(sums)).data()};
+  for (const instruction_set set : available_sets()) {
+    hvcore::detail::reduce_with<bfloat16>(set, {{}, from, to, count});
+    CHECK(std::ranges::equal(every, sums, [&](bfloat16 value, bfloat16 sum) {
+      return sum.bits() == bfloat16(static_cast<float>(value) + static_cast<float>(other)).bits();
+    }));
+  }
+}
+
+TEST_CASE("a walk in stripes visits each block once, and leaves only a few") {
+  const std::size_t size = GENERATE(0, 255, 256, (32 << 10) + 300, (1 << 20) + 1000);
+  std::vector<int> visits(size / 256);
+  hvcore::detail::stripe_walk<256> walk(size, GENERATE(1, 2, 3, 8));
+  for (; !walk.is_over(); walk.advance()) {
+    ++visits.at(walk.offset() / 256);
+  }
+  const auto walked = static_cast<std::ptrdiff_t>(walk.end() / 256);
+  CHECK(std::count(visits.begin(), visits.begin() + walked, 1) == walked);
+  CHECK(std::count(visits.begin(), visits.end(), 0) == std::ssize(visits) - walked);
+  CHECK(size - walk.end() < 1024);
 }
 
 TEMPLATE_TEST_CASE("vector conversions match the scalar ones", "", hvcore::float16,

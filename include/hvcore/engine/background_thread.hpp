@@ -37,6 +37,9 @@ class background_thread {
     }
   }
 
+  /// A caller is driving, so the requests that began the pause need the thread no more.
+  void postpone() { is_postponed_ = true; }
+
   /// Cuts its pause short.
   void hurry() {
     is_hurried_ = true;
@@ -55,7 +58,8 @@ class background_thread {
       wake_.wait(lock);
     }
     is_asleep_ = false;
-    if (std::exchange(is_wanted_, false) && !is_hurried_) {
+    for (is_postponed_ = true; is_postponed_ && is_wanted_ && !is_hurried_;) {
+      is_wanted_ = is_postponed_ = false;
       wake_.wait_until(lock, clock::now() + delay_);
     }
     is_hurried_ = false;
@@ -68,6 +72,7 @@ class background_thread {
   bool is_wanted_ = false;
   bool is_asleep_ = false;
   bool is_hurried_ = false;
+  bool is_postponed_ = false;
 };
 
 }  // namespace hvcore::detail

@@ -129,6 +129,9 @@ class engine final : private scheduler {
     }
     if (uses_background_) {
       background_.hurry();
+      if (has_driver() && has_inbox_.load(std::memory_order_relaxed)) {
+        link_->interrupt();
+      }
     } else if (can_take_turn()) {
       take_turn(lock, {.call = &op, .once = true});
     }

@@ -110,6 +110,16 @@ struct operation : proposal {
 
   [[nodiscard]] bool contributes(int rank) const { return contributors.empty() || is_listed(rank); }
 
+  /// A step's operations outgrow the caches, and submission is quick but for that.
+  void fetch_ahead() const {
+    __builtin_prefetch(call.tensors.data());
+    __builtin_prefetch(operands.data());
+    for (std::size_t offset = 0; offset < sizeof(operation) && next != nullptr;
+         offset += cache_line) {
+      __builtin_prefetch(reinterpret_cast<const char*>(next) + offset);
+    }
+  }
+
   endpoint make_endpoint(const raw_view& view) {
     if (view.where->count() == 0) {
       return {};

@@ -151,15 +151,19 @@ class request_table {
     op.operands.resize(request.inputs.size());
     for (std::size_t index = 0; index < request.inputs.size(); ++index) {
       const raw_view input = request.inputs[index];
-      op.call.tensors[index] = {input.element, input.where->extents()};
-      operand& tensor = op.operands[index] = {.owner = &op,
-                                              .signature = &op.call.tensors[index],
-                                              .kernels = input.kernels,
-                                              .count = input.where->count(),
-                                              .input = op.make_endpoint(input)};
+      op.call.tensors[index].element = input.element;
+      op.call.tensors[index].extents = input.where->extents();
+      const endpoint from = op.make_endpoint(input);
+      endpoint to;
       if (request.has_outputs(place_.rank)) {
-        tensor.output = request.in_place ? tensor.input : op.make_endpoint(request.outputs[index]);
+        to = request.in_place ? from : op.make_endpoint(request.outputs[index]);
       }
+      op.operands[index] = {.owner = &op,
+                            .signature = &op.call.tensors[index],
+                            .kernels = input.kernels,
+                            .count = input.where->count(),
+                            .input = from,
+                            .output = to};
     }
     op.digest = op.call_digest = digest_of(op.call);
     fusion_buffers_.place(op);
@@ -167,6 +171,9 @@ class request_table {
 
   void enqueue(operation& op, std::uint64_t name_key) {
     vacant_ = op.next;
+    if (vacant_ != nullptr) {
+      vacant_->fetch_ahead();
+    }
     ++in_use_;
     ++unfinished_;
     op.state = operation::stage::pending;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
@@ -101,6 +102,9 @@ class scheduler : private completion_handler {
   // ---- The turn ----
 
   void take_turn(std::unique_lock<std::mutex>& lock, const goal& aim) {
+    if (aim.call != nullptr) {
+      background_.postpone();
+    }
     empty_inbox();
     hold_turn(lock, [&] { drive(aim); });
   }
@@ -184,14 +188,19 @@ class scheduler : private completion_handler {
   }
 
   [[gnu::cold]] void rest_until_advanced(const goal& aim) {
+    // The background thread first lets new calls gather, or each would wake it and cost a round.
+    bool lets_gather = aim.call == nullptr;
     do {
       // In mid-round a new call has to wait anyway; between rounds it must wake this thread.
       std::unique_lock lock(mutex_);
       const bool has_news = has_inbox_.load(std::memory_order_relaxed);
-      parked_ = !has_news && !driver_.is_exchanging();
+      const bool is_between_rounds = !has_news && !driver_.is_exchanging();
+      const bool gathers = is_between_rounds && std::exchange(lets_gather, false);
+      parked_ = is_between_rounds && !gathers;
       lock.unlock();
       if (!has_news) {
-        driver_.rest(watch_.longest_sleep());
+        const seconds longest = watch_.longest_sleep();
+        driver_.rest(gathers ? std::min(settings_.background_delay, longest) : longest);
       }
     } while (!advance(aim));
   }

@@ -82,21 +82,25 @@ struct line_copy {
   }
 };
 
-[[gnu::noinline]] inline void run_line_job(line_job job) {
+[[gnu::noinline]] inline void run_line_job(const line_job& job) {
+  run_vectorised<line_copy>(best_instruction_set(), job);
 #if defined(__x86_64__)
-  // Among stores to another core's lines, streaming ones are five times slower on Intel's Xeons.
-  const instruction_set set = best_instruction_set();
-  const bool streams =
-      __builtin_cpu_is("amd") && reinterpret_cast<std::uintptr_t>(job.to) % 16 == 0;
-  job.when = streams ? job.when : reuse::soon;
-  run_vectorised<line_copy>(set, job);
   if (job.when == reuse::never) {
     asm volatile("sfence" ::: "memory");  // No release orders such stores.
   }
-#else
-  job.when = reuse::soon;
-  run_vectorised<line_copy>(best_instruction_set(), job);
 #endif
+}
+
+/// `wanted`, if stores to `to` can bypass the caches to advantage.
+inline reuse possible_reuse([[maybe_unused]] reuse wanted, [[maybe_unused]] const std::byte* to) {
+#if defined(__x86_64__)
+  // Among stores to another core's lines, streaming ones are five times slower on Intel's Xeons.
+  if (wanted == reuse::never && __builtin_cpu_is("amd") &&
+      reinterpret_cast<std::uintptr_t>(to) % 16 == 0) {
+    return reuse::never;
+  }
+#endif
+  return reuse::soon;
 }
 
 /// Starts to take lines out of other cores' caches, so that a later write need not wait for that.
@@ -116,7 +120,7 @@ inline void claim_lines(const void* first, std::size_t size) {
 [[gnu::noinline]] inline void copy_lines(std::byte* to, const std::byte* from, std::size_t size,
                                          reuse when = reuse::soon) {
   const std::size_t lines = to == from ? 0 : size / cache_line * cache_line;
-  run_line_job({when, to, from, lines});
+  run_line_job({possible_reuse(when, to), to, from, lines});
   copy_bytes(to + lines, from + lines, size - lines);
 }
 
@@ -129,6 +133,7 @@ inline void hand_over(std::byte* shared, mutable_bytes taken, const_bytes given,
                       reuse when = reuse::soon) {
   const std::size_t lines = taken.size() / cache_line * cache_line;
   const std::size_t swapped = given.size() < lines ? given.size() / cache_line * cache_line : lines;
+  when = possible_reuse(when, taken.data());
   run_line_job({when, taken.data(), shared, swapped, shared, given.data()});
   run_line_job({when, taken.data() + swapped, shared + swapped, lines - swapped, shared + swapped});
   copy_bytes(taken.data() + lines, shared + lines, taken.size() - lines);

@@ -68,7 +68,9 @@ struct vector_reduction {
     const factors scale(job.rule);
     std::size_t done = 0;
     if (job.rule.op == reduce_op::sum) {
-      done = sum_long_blocks<simd_block<value, lanes, 4>>(job, scale);
+      using block = std::conditional_t<std::same_as<T, bfloat16>, bfloat16_sum_block<lanes>,
+                                       simd_block<value, lanes, half_element<T> ? 8 : 4>>;
+      done = sum_long_blocks<block>(job, scale);
     }
     for (; done + lanes <= job.count; done += lanes) {
       reduce_block<simd_block<value, lanes, 1>>(job, job.rule.op, done * sizeof(T), scale);

@@ -3,6 +3,7 @@
 // Vectors pass by reference because their calling convention depends on the instruction set.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -13,6 +14,8 @@
 
 namespace hvcore::detail {
 
+/// `portable` has vectors of 16 bytes: SSE2, NEON or VSX, whichever every processor of its kind
+/// has.
 enum class instruction_set : std::uint8_t { portable, avx2, avx512 };
 
 inline instruction_set best_instruction_set() {
@@ -130,6 +133,19 @@ struct lane_format<float16, 16> {
     asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=v"(to) : "v"(from));
   }
 };
+#elif defined(__aarch64__)
+template <>
+struct lane_format<float16, 4> {
+  using stored = simd<std::uint16_t, 4>;
+
+  [[gnu::always_inline]] static void widen(simd<float, 4>& to, const stored& from) {
+    asm("fcvtl %0.4s, %1.4h" : "=w"(to) : "w"(from));
+  }
+
+  [[gnu::always_inline]] static void narrow(stored& to, const simd<float, 4>& from) {
+    asm("fcvtn %0.4h, %1.4s" : "=w"(to) : "w"(from));
+  }
+};
 #endif
 
 template <std::size_t Lanes>
@@ -169,7 +185,7 @@ struct simd_block {
   /// Reads `T`s from unaligned memory.
   template <class T>
   [[gnu::always_inline]] void load(const std::byte* from) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < Count; ++i) {
       typename lane_format<T, Lanes>::stored stored;
       std::memcpy(&stored, from + i * sizeof(stored), sizeof(stored));
@@ -181,12 +197,12 @@ struct simd_block {
   template <class T>
   [[gnu::always_inline]] void store(std::span<std::byte* const> outputs, std::size_t offset) const {
     typename lane_format<T, Lanes>::stored stored[Count];  // NOLINT(*-avoid-c-arrays)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < Count; ++i) {
       lane_format<T, Lanes>::narrow(stored[i], parts[i]);
     }
     for (std::byte* const output : outputs) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (std::size_t i = 0; i < Count; ++i) {
         std::memcpy(output + offset + i * sizeof(stored[i]), &stored[i], sizeof(stored[i]));
       }
@@ -194,7 +210,7 @@ struct simd_block {
   }
 
   [[gnu::always_inline]] void multiply(Value factor) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < Count; ++i) {
       parts[i] *= factor;
     }
@@ -203,7 +219,7 @@ struct simd_block {
   /// Multiplies, and keeps the compiler from fusing that with a later addition: only some
   /// instruction sets could, and their bits would differ.
   [[gnu::always_inline]] void multiply_unfused(Value factor) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < Count; ++i) {
       vector product = parts[i] * factor;
       asm("" : "+m"(product));
@@ -212,7 +228,7 @@ struct simd_block {
   }
 
   [[gnu::always_inline]] void divide(Value divisor) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < Count; ++i) {
       parts[i] /= divisor;
     }
@@ -221,10 +237,45 @@ struct simd_block {
   /// Calls `Op::apply(own vector, other's vector)` for each vector.
   template <class Op>
   [[gnu::always_inline]] void combine(const simd_block& other) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < Count; ++i) {
       Op::template apply<Value, Lanes>(parts[i], other.parts[i]);
     }
+  }
+};
+
+/// For a sum from bfloat16 to bfloat16, where the order of the lanes does not matter. The upper and
+/// the lower halves of 32-bit words become a vector each, with no shuffle.
+template <std::size_t Lanes>
+struct bfloat16_sum_block : simd_block<float, Lanes, 8> {
+  using words = simd<std::uint32_t, Lanes>;
+  using vector = simd<float, Lanes>;
+  static constexpr std::uint32_t upper_half = 0xffff'0000;
+
+  template <std::same_as<bfloat16>>
+  [[gnu::always_inline]] void load(const std::byte* from) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < 4; ++i) {
+      words pairs;
+      std::memcpy(&pairs, from + i * sizeof(pairs), sizeof(pairs));
+      this->parts[2 * i] = reinterpret_cast<vector>(pairs << 16);
+      this->parts[2 * i + 1] = reinterpret_cast<vector>(pairs & upper_half);
+    }
+  }
+
+  /// A NaN needs no care: it came from a bfloat16 or is the default one, so its lower half is zero.
+  template <std::same_as<bfloat16>>
+  [[gnu::always_inline]] void store(std::span<std::byte* const> outputs, std::size_t offset) const {
+    simd_block<std::uint32_t, Lanes, 4> pairs;
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < 4; ++i) {
+      auto lower = reinterpret_cast<words>(this->parts[2 * i]);
+      auto upper = reinterpret_cast<words>(this->parts[2 * i + 1]);
+      lower += 0x7fff + (lower >> 16 & 1);
+      upper += 0x7fff + (upper >> 16 & 1);
+      pairs.parts[i] = lower >> 16 | (upper & upper_half);
+    }
+    pairs.template store<std::uint32_t>(outputs, offset);
   }
 };
 

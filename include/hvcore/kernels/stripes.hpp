@@ -7,6 +7,16 @@
 
 namespace hvcore::detail {
 
+/// How many bytes ahead of a kernel its cache lines are asked for.
+inline constexpr std::size_t fetch_lead = 1024;
+
+/// Asks for the part of an array that a stripe_walk would have to wait for.
+inline void fetch_start(const std::byte* array, std::size_t size) {
+  for (std::size_t offset = 0; offset < size && offset < fetch_lead; offset += cache_line) {
+    __builtin_prefetch(array + offset);
+  }
+}
+
 /// Visits the blocks of an array by turns from a few equal stripes, and fetches ahead in each.
 ///
 /// Kernels wait for cache lines, so their speed is the number of lines under way. A processor
@@ -16,9 +26,9 @@ class stripe_walk {
  public:
   /// `arrays` of `size` bytes are read side by side.
   stripe_walk(std::size_t size, std::size_t arrays) {
-    const int halvings = arrays > 4 || size < (32 << 10)  ? 0
-                         : arrays > 2 || size < (1 << 20) ? 1
-                                                          : 2;
+    const bool is_long = size >= (32 << 10) && arrays <= 4;
+    const bool is_very_long = size >= (1 << 20) && arrays <= 2;
+    const int halvings = (is_long ? 1 : 0) + (is_very_long ? 1 : 0);
     stripe_ = (size / BlockBytes >> halvings) * BlockBytes;
     end_ = stripe_ << halvings;
   }
@@ -39,17 +49,15 @@ class stripe_walk {
 
   /// Never past the stripe: the lines that follow an array may be in use on another core.
   [[gnu::always_inline]] void fetch_ahead(const std::byte* array) const {
-    if (depth_ + lead < stripe_) {
+    if (depth_ + fetch_lead < stripe_) {
 #pragma GCC unroll 4
       for (std::size_t line = 0; line < BlockBytes; line += cache_line) {
-        __builtin_prefetch(array + offset_ + lead + line);
+        __builtin_prefetch(array + offset_ + fetch_lead + line);
       }
     }
   }
 
  private:
-  static constexpr std::size_t lead = 1024;
-
   std::size_t stripe_;
   std::size_t end_;
   std::size_t depth_ = 0;  // Into each stripe.

@@ -83,6 +83,10 @@ class reducer {
       const segment& from = segments_[index];
       const std::size_t length = std::min(end, ends_[index]) - at;
       const std::size_t within = at - (ends_[index] - from.count);
+      if (at + length < end) {
+        const segment& next = segments_[index + 1];
+        fetch_start(next.input, std::min(next.count, end - at - length) * element_size);
+      }
       visit(run{from, within * element_size, (at - start) * element_size, length});
       at += length;
     }
