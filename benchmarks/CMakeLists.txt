@@ -1,8 +1,7 @@
-add_executable(footprint footprint.cpp)
-target_link_libraries(footprint PRIVATE hvcore::hvcore)
-
-add_executable(simulation simulation.cpp)
-target_link_libraries(simulation PRIVATE hvcore::hvcore)
+foreach(benchmark footprint shapes simulation)
+  add_executable(${benchmark} ${benchmark}.cpp)
+  target_link_libraries(${benchmark} PRIVATE hvcore::hvcore)
+endforeach()
 
 # These take turns with MPI's own collectives.
 if(TARGET hvcore::mpi)

@@ -30,7 +30,7 @@ bool compare(communicator& comm, communicator& traced, const benchmark::workload
       benchmark::race(contenders, work.turns, work.calls);
   for (std::size_t i = 0; i < results.size() && comm.rank() == 0; ++i) {
     const benchmark::result& each = results[i];
-    std::printf("  %-14s %-22s %10.3f %10.3f %10.3f %7lu %9.2f\n", work.name,
+    std::printf("  %-14s %-22s %10.3f  %9.3f  %9.3f %7lu %9.2f\n", work.name,
                 contenders[i].name.c_str(), each.median * 1e3, each.lower_quartile * 1e3,
                 each.upper_quartile * 1e3, each.wrong, results.front().median / each.median);
   }

@@ -245,7 +245,7 @@ bool sweep(const options& chosen) {
   if (prints) {
     std::printf("# %s of float, %d ranks, hvcore over %s; median time of the slower rank\n",
                 chosen.collective.c_str(), comm.size(), chosen.over_mpi ? "MPI" : "shared memory");
-    std::printf("# %10s %10s  %-21s %11s %12s %12s %7s %9s\n", "size(B)", "count", "contender",
+    std::printf("# %10s  %10s  %-21s %11s %12s %12s %7s %9s\n", "size(B)", "count", "contender",
                 "time(us)", "algbw(GB/s)", "busbw(GB/s)", "#wrong", "speed-up");
   }
   bool all_right = true;
@@ -257,7 +257,7 @@ bool sweep(const options& chosen) {
       all_right = all_right && results[i].wrong == 0;
       const double bandwidth = static_cast<double>(bytes) / results[i].median / 1e9;
       if (prints) {
-        std::printf("  %10zu %10zu  %-21s %11.2f %12.2f %12.2f %7lu %9.2f\n", bytes,
+        std::printf("  %10zu  %10zu  %-21s %11.3f  %11.2f %12.2f %7lu %9.2f\n", bytes,
                     bytes / sizeof(float), contenders[i].name.c_str(), results[i].median * 1e6,
                     bandwidth, bandwidth * bus_factor(chosen.collective, comm.size()),
                     results[i].wrong, results.front().median / results[i].median);

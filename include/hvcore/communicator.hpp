@@ -485,7 +485,7 @@ class communicator {
   /// Whether shrink() can work: not where the launcher ends a job that has lost a rank, as MPI's.
   [[nodiscard]] bool can_shrink() const {
     if constexpr (requires { backend().can_shrink(); }) {
-      return backend().can_shrink();
+      return shrinking_backend<Backend> && backend().can_shrink();
     } else {
       return shrinking_backend<Backend>;
     }

@@ -107,7 +107,7 @@ namespace detail::defaults {
       " FUSION_THRESHOLD CHUNK_SIZE CACHE_CAPACITY MAX_PENDING STALL_WARNING TIMEOUT START_TIMEOUT"
       " BACKGROUND_THREAD BACKGROUND_DELAY AVERAGE_OVER_JOINED TIMELINE LOG_LEVEL RANK SIZE JOB"
       " AUTOTUNE BACKEND ADDRESS RENDEZVOUS_DIR INTERFACE"
-      " ROOT DIR ";  // CMake's, for finding the package.
+      " ROOT DIR WITH_MPI WITH_GLOO WITH_NCCL ";  // These are for builds.
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view name(*entry, std::strcspn(*entry, "="));
     if (name.starts_with(prefix) &&

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <chrono>
 #include <concepts>
 #include <exception>
 #include <memory>
@@ -84,6 +86,18 @@ class basic_request {
     }
     finish(nullptr);
     return true;
+  }
+
+  /// Waits about `limit` at most, and returns whether wait() would now return or throw at once. It
+  /// may overrun by a tenth of a second, or until a transfer that has begun is over.
+  [[nodiscard]] bool wait_for(seconds limit) {
+    if (operation_ == nullptr && last_batch_ == 0) {
+      return true;
+    }
+    const seconds longest = std::chrono::years(30);
+    const auto span = std::chrono::duration_cast<detail::clock::duration>(
+        limit > seconds::zero() ? std::min(limit, longest) : seconds::zero());
+    return engine_->wait_until(operation_, last_batch_, detail::clock::now() + span);
   }
 
  private:

@@ -65,7 +65,7 @@ void blocking_and_not_in_step(Comm& comm) {
     data.write(comm.rank(), values);
 
     const bool has_extra = common() % 8 == 0;
-    request_of<Comm> extra;
+    decltype(comm.barrier_async()) extra;
     const bool extra_is_first = has_extra && own() % 2 == 0;
     if (extra_is_first) {
       extra = comm.barrier_async({.name = "extra"});

@@ -109,6 +109,25 @@ TEST_CASE("a storm of signals does no harm") {
   });
 }
 
+TEST_CASE("a wait with a limit returns while a rank is missing, and leaves the call pending") {
+  const auto body = [](communicator& comm) {
+    float value = 1;
+    hvcore::request sum;
+    if (comm.rank() == 0) {
+      sum = comm.allreduce_async(hvcore::tensor_view(&value, {}), {.name = "late"});
+      expect(!sum.wait_for(hvcore::seconds(0)) && !sum.wait_for(hvcore::seconds(0.01)));
+    }
+    comm.barrier();
+    if (comm.rank() != 0) {
+      sum = comm.allreduce_async(hvcore::tensor_view(&value, {}), {.name = "late"});
+    }
+    expect(sum.wait_for(hvcore::seconds::max()));
+    sum.wait();
+    expect(value == 2 && sum.wait_for(hvcore::seconds(0)));
+  };
+  run_ranks(2, body, {.background_thread = GENERATE(false, true)});
+}
+
 TEST_CASE("two communicators run at once on two threads") {
   const auto body = [](communicator& comm) {
     communicator twin = comm.split(0);

@@ -175,6 +175,22 @@ TEST_CASE("a step may be looked at before it is taken, or discarded by all ranks
   });
 }
 
+TEST_CASE("ranks need not agree on overlap") {
+  run_ranks(2, [](communicator& comm) {
+    std::vector<float> weight(100);
+    reducer gradients(comm, {{"weight", tensor_view(weight)}}, {.overlap = comm.rank() == 0});
+    const std::uint64_t carried = comm.stats().tensors;
+    add_to(gradients.gradient(0), 2 * comm.rank());
+    gradients.mark_ready(0);
+    comm.barrier();
+    expect_equal(comm.stats().tensors, carried);
+    comm.barrier();
+    expect_error<hvcore::usage_error>([&] { gradients.zero_gradients(); }, {"finish()"});
+    gradients.step(descend);
+    expect_all(weight, -1);
+  });
+}
+
 TEST_CASE("a rank that runs out of data can join") {
   run_ranks(2, [](communicator& comm) {
     std::vector<float> value(100);

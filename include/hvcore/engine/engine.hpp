@@ -138,6 +138,17 @@ class engine final : private scheduler {
     return is_done(op);
   }
 
+  /// Waits for a call, or for what is left of it on the GPU. Returns whether wait() need not.
+  bool wait_until(operation* op, ticket queued, clock::time_point deadline) {
+    std::unique_lock lock = enter();
+    if (op == nullptr) {
+      await_gpu(lock, queued, deadline);
+      return closed_ || !is_on_gpu(queued);
+    }
+    await(lock, {.call = op, .deadline = deadline});
+    return is_done(*op);
+  }
+
   /// For a request that nobody waited for: waits, and logs a failure. While an exception is on its
   /// way, the other ranks get only a moment, and then the communicator ends.
   [[gnu::cold]] void drop(operation& op) noexcept {

@@ -11,12 +11,13 @@
 #include <utility>
 #include <vector>
 
+#include <hvcore/platform/cpu_set.hpp>
 #include <hvcore/training/arithmetic.hpp>
 #include <hvcore/training/parameters.hpp>
 
 namespace hvcore {
 
-/// All but `stream` must be the same on every rank.
+/// All but `stream` and `overlap` must be the same on every rank.
 struct reducer_options {
   /// Before the names of its calls. Without one, ranks make their reducers in the same order.
   std::string name{};
@@ -38,6 +39,10 @@ struct reducer_options {
 
   /// The one that produces the gradients and updates the values, on a GPU.
   cuda_stream stream = nullptr;
+
+  /// Whether a gradient is sent when it is ready, and not by finish(). By default it is, unless
+  /// that would only take turns with the backward pass: on the CPU of one host, bound to one core.
+  std::optional<bool> overlap{};
 };
 
 /// Keeps a model's gradients in a fusion buffer, and reduces each as soon as it is ready.
@@ -57,6 +62,7 @@ class gradient_reducer {
         slots_(parameters_.size()),
         users_(parameters_.size() + 2) {
     options_.name = options_.name.empty() ? comm.unique_name("model") : options_.name;
+    options_.overlap = options_.overlap.value_or(gains_by_overlap());
     check_arguments();
     detail::check_all_have(comm, options_.name, std::vector{describe_options()});
     broadcast_parameters(comm, parameters_, {.name = options_.name, .stream = options_.stream});
@@ -91,7 +97,10 @@ class gradient_reducer {
     ++slots_[index].marks;
     slot& shared = slots_[originals_[index]];
     if (++shared.all_marks == passes * shared.sharers) {
-      send(originals_[index]);
+      has_complete_gradient_ = true;
+      if (options_.overlap == true) {
+        send(originals_[index]);
+      }
     }
   }
 
@@ -141,7 +150,7 @@ class gradient_reducer {
 
   /// Between steps.
   void zero_gradients() {
-    if (!requests_.empty()) {
+    if (has_complete_gradient_) {
       detail::raise<usage_error>(
           {"gradients are being reduced; call finish() or discard() before zeroing them"});
     }
@@ -182,6 +191,11 @@ class gradient_reducer {
     call_name gradient_name;
     call_name value_name;
   };
+
+  [[nodiscard]] bool gains_by_overlap() const {
+    return detail::is_device_space<Space> || comm_.local_size() != comm_.size() ||
+           detail::cpu_set::allowed().count() > 1;
+  }
 
   void check_arguments() const {
     const reduce_op op = options_.op;
@@ -261,6 +275,7 @@ class gradient_reducer {
   }
 
   void end_step(outcome own) {
+    has_complete_gradient_ = false;
     for (const std::size_t index : trained_) {
       users_[index] = is_marked(index) ? 1 : 0;
       if (!is_marked(index)) {
@@ -350,6 +365,7 @@ class gradient_reducer {
 
   std::mutex mutex_;  // Between calls of mark_ready().
   std::vector<slot> slots_;
+  bool has_complete_gradient_ = false;  // In this step; it may have been sent.
   bool is_finished_ = false;
   std::optional<double> norm_;
   std::vector<float> users_;       // How many ranks marked each, finished and discarded.
