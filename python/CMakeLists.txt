@@ -1,0 +1,52 @@
+# The native part of the Python package: a consumer of the headers like any other.
+cmake_minimum_required(VERSION 3.22)
+project(hvcore_python LANGUAGES CXX)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+add_subdirectory(.. hvcore)
+
+# Sets has_<component>, as HVCORE_WITH_<COMPONENT> asks: ON, OFF or AUTO.
+function(look_for component)
+  string(TOUPPER HVCORE_WITH_${component} option)
+  string(TOUPPER "${${option}}" wish)
+  string(STRIP "${wish}" wish)
+  if(wish MATCHES "^(OFF|NO|FALSE|0)$")
+    return()
+  elseif(NOT wish MATCHES "^(ON|YES|TRUE|1|AUTO|)$")
+    message(FATAL_ERROR "${option} is '${${option}}'; expected ON, OFF or AUTO.")
+  endif()
+  hvcore_provide_component(${component} problem)
+  if(NOT problem)
+    set(has_${component} TRUE PARENT_SCOPE)
+  elseif(wish MATCHES "^(AUTO|)$")
+    message(STATUS "Left out: ${problem}")
+  else()
+    message(FATAL_ERROR "${option} is ${wish}, but ${problem}")
+  endif()
+endfunction()
+
+function(add_native_module name source)
+  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN hvcore ${source})
+  target_link_libraries(${name} PRIVATE hvcore::hvcore ${between_hosts} ${ARGN})
+  set_target_properties(${name} PROPERTIES INSTALL_RPATH_USE_LINK_PATH TRUE)
+  install(TARGETS ${name} LIBRARY DESTINATION hvcore)
+endfunction()
+
+foreach(component mpi gloo nccl)
+  look_for(${component})
+endforeach()
+set(between_hosts $<TARGET_NAME_IF_EXISTS:hvcore::mpi> $<TARGET_NAME_IF_EXISTS:hvcore::gloo>)
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+add_native_module(_core src/core.cpp)
+
+# A module of its own, loaded on demand, so that a framework gets to load its own NCCL first.
+if(has_nccl)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  enable_language(CUDA)
+  add_native_module(_nccl src/nccl.cu hvcore::nccl)
+endif()

@@ -1,0 +1,40 @@
+"""Negotiated, fused collectives for NumPy arrays and any DLPack tensor.
+
+`hvcore.torch`, `hvcore.tensorflow` and `hvcore.keras` offer Horovod's interface on top.
+"""
+
+from ._communicator import Communicator, built_backends, has_nccl
+from ._core import Backend, Compression, Config, ReduceOp, Statistics
+from ._core import version as __version__
+from ._errors import (
+    BackendError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    Error,
+    MismatchError,
+    PeerError,
+    ResourceError,
+    UsageError,
+)
+from ._request import Request
+
+__all__ = [
+    "Backend",
+    "BackendError",
+    "CollectiveError",
+    "CollectiveTimeoutError",
+    "Communicator",
+    "Compression",
+    "Config",
+    "Error",
+    "MismatchError",
+    "PeerError",
+    "ReduceOp",
+    "Request",
+    "ResourceError",
+    "Statistics",
+    "UsageError",
+    "__version__",
+    "built_backends",
+    "has_nccl",
+]

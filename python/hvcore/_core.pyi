@@ -1,0 +1,101 @@
+from collections.abc import Sequence
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+
+version: str
+backends: list[Backend]
+
+class ReduceOp(Enum):
+    SUM = 0
+    AVERAGE = 1
+    MIN = 2
+    MAX = 3
+    PRODUCT = 4
+    ADASUM = 5
+
+class Compression(Enum):
+    NONE = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+
+class Backend(Enum):
+    SHM = 0
+    MPI = 1
+    GLOO = 2
+    SHM_AND_MPI = 3
+    SHM_AND_GLOO = 4
+
+class Config:
+    fusion_threshold: int
+    chunk_size: int
+    autotune: bool
+    cache_capacity: int
+    max_pending: int
+    stall_warning: timedelta | float
+    timeout: timedelta | float
+    start_timeout: timedelta | float
+    background_thread: bool
+    background_delay: timedelta | float
+    average_over_joined: bool
+    timeline: str
+
+class Statistics:
+    calls: int
+    tensors: int
+    bytes: int
+    batches: int
+    fused_tensors: int
+    mapped_tensors: int
+    rounds: int
+    control_bytes: int
+    cache_hits: int
+    cache_misses: int
+    waited_for: list[timedelta]
+
+class Call:
+    def wait(self) -> Any: ...
+    def test(self) -> bool: ...
+    def is_finished(self) -> bool: ...
+
+class Communicator:
+    def place(self) -> tuple[int, int, int, int, int, int]: ...
+    def parent_ranks(self) -> list[int]: ...
+    def backend(self) -> Backend: ...
+    def stats(self) -> Statistics: ...
+    def can_shrink(self) -> bool: ...
+    def allreduce(
+        self,
+        inputs: list[Any],
+        outputs: list[Any] | None,
+        name: str,
+        op: ReduceOp,
+        prescale: float,
+        postscale: float,
+        compression: Compression,
+        stream: int,
+        /,
+    ) -> Call: ...
+    def reduce(
+        self, x: Any, name: str, op: ReduceOp, pre: float, post: float, root: int, stream: int, /
+    ) -> Call: ...
+    def reducescatter(
+        self, xs: list[Any], name: str, op: ReduceOp, pre: float, post: float, stream: int, /
+    ) -> Call: ...
+    def broadcast(self, x: Any, name: str, root: int, stream: int, /) -> Call: ...
+    def allgather(self, xs: list[Any], name: str, stream: int, /) -> Call: ...
+    def alltoall(self, x: Any, name: str, splits: Sequence[int], stream: int, /) -> Call: ...
+    def broadcast_bytes(self, data: bytes, name: str, root: int, /) -> Call: ...
+    def allgather_bytes(self, data: bytes, name: str, /) -> Call: ...
+    def barrier(self, name: str, /) -> Call: ...
+    def join(self) -> Call: ...
+    def make_fusion_buffer(self, size: int, /) -> Any: ...
+    def split(self, color: int, key: int, /) -> Communicator | None: ...
+    def subgroup(self, ranks: Sequence[int], /) -> Communicator | None: ...
+    def shrink(self, needs_majority: bool, /) -> Communicator: ...
+    def start_timeline(self, path: str, /) -> None: ...
+    def stop_timeline(self) -> None: ...
+    def shutdown(self, reason: str, /) -> None: ...
+
+def connect(settings: Config, kind: Backend | None, device: int | None) -> Communicator: ...
+def empty_like(model: Any, /) -> Any: ...

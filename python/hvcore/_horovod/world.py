@@ -1,0 +1,257 @@
+"""The one communicator of a Horovod script, and its process sets."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._communicator import Communicator, has_nccl
+from .._core import Config
+from .._errors import CollectiveError, MismatchError, UsageError
+
+_NOT_INITIALIZED = "hvcore has not been initialized; call hvd.init()"
+
+
+def _world_ranks_of(mpi_comm: Any) -> list[int]:
+    mpi = sys.modules["mpi4py.MPI"]
+    members = list(range(mpi_comm.Get_size()))
+    return list(
+        mpi.Group.Translate_ranks(mpi_comm.Get_group(), members, mpi.COMM_WORLD.Get_group())
+    )
+
+
+def _is_mpi_comm(given: object) -> bool:
+    return "mpi4py.MPI" in sys.modules and isinstance(given, sys.modules["mpi4py.MPI"].Comm)
+
+
+class ProcessSet:
+    """Some ranks that run collectives of their own, once `init` or `add_process_set` has it."""
+
+    def __init__(self, ranks_or_comm: Sequence[int] | Any) -> None:
+        self.process_set_id: int | None = None
+        self.mpi_comm = ranks_or_comm if _is_mpi_comm(ranks_or_comm) else None
+        self.ranks: list[int] = sorted(map(int, ranks_or_comm)) if self.mpi_comm is None else []
+        self._comm: Communicator | None = None
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self is global_process_set:
+            return "global_process_set"
+        return _process_set_of, (self.ranks,)
+
+    def size(self) -> int | None:
+        return None if self.process_set_id is None else len(self.ranks)
+
+    def rank(self) -> int | None:
+        """This rank's place in the set, or -1."""
+        if self.process_set_id is None:
+            return None
+        return -1 if self._comm is None else self._comm.rank
+
+    def included(self) -> bool | None:
+        return None if self.process_set_id is None else self._comm is not None
+
+    def communicator(self) -> Communicator:
+        """For what Horovod's interface lacks, such as statistics."""
+        if self._comm is not None:
+            return self._comm
+        if not is_initialized():
+            raise CollectiveError(_NOT_INITIALIZED)
+        if self.process_set_id is None:
+            raise UsageError(f"{self} has not been added; pass it to init or add_process_set")
+        raise UsageError(f"rank {rank()} is not in {self}")
+
+    def place_of(self, global_rank: int) -> int:
+        if global_rank not in self.ranks:
+            raise UsageError(f"root_rank is {global_rank}, which is not in {self}")
+        return self.ranks.index(global_rank)
+
+    def _attach(self, number: int, comm: Communicator | None) -> None:
+        self.process_set_id, self._comm = number, comm
+        _sets[number] = self
+
+    def _detach(self, reason: str = "") -> None:
+        if self._comm is not None:
+            self._comm.shutdown(reason)
+        if self.process_set_id is not None:
+            del _sets[self.process_set_id]
+        self.process_set_id = self._comm = None
+
+
+global_process_set = ProcessSet([])
+_sets: dict[int, ProcessSet] = {}
+_is_homogeneous = True
+
+after_world_ends: list[Callable[[], None]] = []
+"""Adapters forget their calls in progress here."""
+
+
+def _process_set_of(ranks: list[int]) -> ProcessSet:
+    return next((each for each in _sets.values() if each.ranks == ranks), ProcessSet(ranks))
+
+
+def _become_world(comm: Communicator) -> None:
+    global_process_set.ranks = list(range(comm.size))
+    global_process_set._attach(0, comm)
+
+
+def _survey() -> None:
+    global _is_homogeneous
+    host_sizes = world().allgather(np.array([local_size()]), name="local_size")
+    _is_homogeneous = bool((host_sizes == local_size()).all())
+
+
+def _connect() -> Communicator:
+    config = Config()
+    config.average_over_joined = True
+    torch = sys.modules.get("torch")
+    cuda = has_nccl() and torch is not None and torch.cuda.is_available()
+    return Communicator(config, cuda=cuda)
+
+
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
+    """Connects to the other ranks, all of which call this. A second call does nothing.
+
+    `comm`, a list of ranks or an mpi4py communicator, makes those the world. A rank that is not
+    listed is a world of its own.
+    """
+    if is_initialized():
+        return
+    if isinstance(process_sets, str):
+        if process_sets.lower() != "dynamic":
+            raise UsageError(f"process_sets is {process_sets!r}; expected a list or 'dynamic'")
+        process_sets = None
+    launched = _connect()
+    if comm is not None:
+        members = _world_ranks_of(comm) if _is_mpi_comm(comm) else [int(r) for r in comm]
+        members = members or list(range(launched.size))
+        members = members if launched.rank in members else [launched.rank]
+        launched = launched.split(min(members), members.index(launched.rank)) or launched
+    _become_world(launched)
+    try:
+        _survey()
+        for each in process_sets or []:
+            add_process_set(each)
+    except BaseException:
+        shutdown()
+        raise
+
+
+def shutdown() -> None:
+    for each in list(_sets.values()):
+        each._detach()
+    for forget in after_world_ends:
+        forget()
+
+
+def is_initialized() -> bool:
+    return 0 in _sets
+
+
+def world() -> Communicator:
+    if not is_initialized():
+        raise UsageError(_NOT_INITIALIZED)
+    return global_process_set.communicator()
+
+
+def shrink_world(reason: str) -> None:
+    """Goes on with the ranks that are left. Process sets keep their surviving members."""
+    others = {number: each for number, each in sorted(_sets.items()) if number != 0}
+    for each in others.values():
+        if each._comm is not None:
+            each._comm.shutdown(reason)  # A member may be waiting there, and not know yet.
+    survivors = world().shrink()
+    for forget in after_world_ends:
+        forget()
+    _become_world(survivors)
+    for each in others.values():
+        each.ranks = [new for new, old in enumerate(survivors.parent_ranks) if old in each.ranks]
+    for number, each in others.items():
+        each._attach(number, survivors.subgroup(each.ranks) if each.ranks else None)
+    _survey()
+
+
+def _ranks_in(mpi_comm: Any) -> list[int]:
+    """Collective. Ranks outside the communicator hold a null one, and learn of it from the rest."""
+    is_member = np.array([bool(mpi_comm)])
+    return [int(each) for each in np.flatnonzero(world().allgather(is_member, name="process_set"))]
+
+
+def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
+    """Collective, on all ranks."""
+    added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
+    if added.process_set_id is not None:
+        raise UsageError(f"{added} has been added already")
+    if added.mpi_comm is not None:
+        added.ranks = _ranks_in(added.mpi_comm)
+    if any(each.ranks == added.ranks for each in _sets.values()):
+        raise UsageError(f"there is a process set of ranks {added.ranks} already")
+    try:
+        comm = world().subgroup(added.ranks)
+    except MismatchError as error:
+        raise UsageError(str(error)) from None
+    added._attach(next(n for n in itertools.count(1) if n not in _sets), comm)
+    return added
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Collective, on all ranks. Returns False for the global set, or one that was not added."""
+    if not process_set.process_set_id:
+        return False
+    world().barrier(name=f"remove_process_set.{process_set.process_set_id}")
+    process_set._detach("its process set was removed")
+    return True
+
+
+def rank() -> int:
+    return world().rank
+
+
+def size() -> int:
+    return world().size
+
+
+def local_rank() -> int:
+    return world().local_rank
+
+
+def local_size() -> int:
+    return world().local_size
+
+
+def cross_rank() -> int:
+    return world().cross_rank
+
+
+def cross_size() -> int:
+    return world().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts have as many ranks."""
+    return _is_homogeneous
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    process_set.communicator().barrier()
+
+
+def join(device: int = -1) -> int:
+    """Returns the last rank to join. A joined rank needs no memory, so `device` plays no part."""
+    return global_process_set.communicator().join()
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Collective. There are no cycles to mark."""
+    world().start_timeline(file_path)
+
+
+def stop_timeline() -> None:
+    world().stop_timeline()

@@ -1,0 +1,11 @@
+"""Horovod's interface for PyTorch: `import hvcore.torch as hvd`."""
+
+from .._horovod import *  # noqa: F403
+from . import elastic as elastic
+from ._compression import Compression as Compression
+from ._differentiable import *  # noqa: F403
+from ._handles import *  # noqa: F403
+from ._optimizer import DistributedOptimizer as DistributedOptimizer
+from ._state import broadcast_optimizer_state as broadcast_optimizer_state
+from ._state import broadcast_parameters as broadcast_parameters
+from ._sync_batch_norm import SyncBatchNorm as SyncBatchNorm

@@ -1,0 +1,317 @@
+"""The collectives that return handles, and the in-place ones."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from .._errors import CollectiveError, Error, UsageError
+from .._horovod.ops import Average, Sum, call_name, chosen_op, reduce_op
+from .._horovod.world import ProcessSet, after_world_ends, global_process_set
+from .._request import Request
+
+__all__ = [
+    "allgather_async", "allreduce_", "allreduce_async", "allreduce_async_", "alltoall_async",
+    "broadcast_", "broadcast_async", "broadcast_async_", "grouped_allgather_async",
+    "grouped_allreduce_", "grouped_allreduce_async", "grouped_allreduce_async_",
+    "grouped_reducescatter_async", "poll", "reducescatter_async", "sparse_allreduce_async",
+    "synchronize",
+]  # fmt: skip
+
+_numbers = itertools.count(1)
+_handles: dict[int, tuple[Request[Any], Callable[[Any], Any] | None]] = {}
+after_world_ends.append(_handles.clear)
+
+
+def _handle(request: Request[Any], finish: Callable[[Any], Any] | None = None) -> int:
+    handle = next(_numbers)
+    _handles[handle] = request, finish
+    return handle
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return, or raise, at once."""
+    if handle not in _handles:
+        raise UsageError(f"handle {handle} is unknown, or has been synchronized")
+    try:
+        return _handles[handle][0].test()
+    except Error:
+        return True
+
+
+def synchronize(handle: int) -> Any:
+    """Waits, frees the handle and returns the output. None for an unknown handle."""
+    entry = _handles.get(handle)
+    if entry is None:
+        return None
+    request, finish = entry
+    try:
+        result = request.wait()
+    except Error:
+        del _handles[handle]
+        raise
+    del _handles[handle]
+    return result if finish is None else finish(result)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        kind = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise UsageError(f"expected a dense torch.Tensor, not {kind}")
+    return tensor
+
+
+def _lent(tensor: Tensor) -> Any:
+    """A capsule is several times quicker than `__dlpack__`, and allows for `requires_grad`."""
+    dtype = _dense(tensor).dtype
+    if dtype.is_complex or tensor.is_quantized or (dtype.is_floating_point and dtype.itemsize == 1):
+        raise UsageError(f"tensors of {dtype} are not supported")
+    return to_dlpack(tensor)
+
+
+def _stream(tensors: Sequence[Tensor]) -> int:
+    if tensors and tensors[0].is_cuda:
+        return torch.cuda.current_stream(tensors[0].device).cuda_stream
+    return 0
+
+
+def _start_allreduce(
+    tensors: Sequence[Tensor],
+    outputs: Sequence[Tensor] | None,
+    name: str,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> Request[Any]:
+    return process_set.communicator().grouped_allreduce_async(
+        [_lent(each) for each in tensors],
+        None if outputs is None else [_lent(each) for each in outputs],
+        name=name,
+        op=reduce_op(op),
+        prescale=prescale,
+        postscale=postscale,
+        stream=_stream(tensors),
+    )
+
+
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    request = _start_allreduce([tensor], None, call_name("allreduce", name), *rule, process_set)
+    return _handle(request, lambda _: tensor)
+
+
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    output = _dense(tensor).new_empty(tensor.shape)
+    request = _start_allreduce([tensor], [output], call_name("allreduce", name), *rule, process_set)
+    return _handle(request, lambda _: output)
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    _start_allreduce([tensor], None, call_name("allreduce", name), *rule, process_set).wait()
+    return tensor
+
+
+def grouped_allreduce_async_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    group, label = list(tensors), call_name("grouped_allreduce", name)
+    return _handle(_start_allreduce(group, None, label, *rule, process_set), lambda _: group)
+
+
+def grouped_allreduce_async(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    group, label = list(tensors), call_name("grouped_allreduce", name)
+    outputs = [_dense(each).new_empty(each.shape) for each in group]
+    return _handle(_start_allreduce(group, outputs, label, *rule, process_set), lambda _: outputs)
+
+
+def grouped_allreduce_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    group = list(tensors)
+    _start_allreduce(group, None, call_name("grouped_allreduce", name), *rule, process_set).wait()
+    return group
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Returns a function that waits, and yields the sum or average, uncoalesced."""
+    if op not in (Average, Sum):
+        raise UsageError("a sparse allreduce takes Average or Sum")
+    if not tensor.is_sparse:
+        raise UsageError(f"expected a sparse COO tensor, not {tensor.layout}")
+    comm, shape = process_set.communicator(), tensor.shape
+    parts = [tensor._indices().t(), tensor._values().detach()]
+    label = call_name("sparse_allreduce", name)
+    request = comm.grouped_allgather_async(parts, name=label, stream=_stream(parts))
+
+    def finish() -> Tensor:
+        indices, values = request.wait()
+        if op == Average:
+            rounding = None if values.is_floating_point() else "trunc"
+            values = values.div(comm.size, rounding_mode=rounding)
+        return torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False)
+
+    return finish
+
+
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    comm, label = process_set.communicator(), call_name("allgather", name)
+    own = _dense(tensor).detach()
+    return _handle(comm.allgather_async(own, name=label, stream=_stream([own])))
+
+
+def grouped_allgather_async(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    comm, label = process_set.communicator(), call_name("grouped_allgather", name)
+    own = [_dense(each).detach() for each in tensors]
+    return _handle(comm.grouped_allgather_async(own, name=label, stream=_stream(own)))
+
+
+def broadcast_async_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    comm, label = process_set.communicator(), call_name("broadcast", name)
+    root = process_set.place_of(root_rank)
+    request = comm.broadcast_async(_lent(tensor), root=root, name=label, stream=_stream([tensor]))
+    return _handle(request, lambda _: tensor)
+
+
+def broadcast_async(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    return broadcast_async_(_dense(tensor).detach().clone(), root_rank, name, process_set)
+
+
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    synchronize(broadcast_async_(tensor, root_rank, name, process_set))
+    return tensor
+
+
+def alltoall_async(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Yields the output, and how many rows came from each rank."""
+    comm, label = process_set.communicator(), call_name("alltoall", name)
+    counts = None if splits is None else torch.as_tensor(splits)
+    if counts is not None and (counts.dim() != 1 or counts.is_floating_point()):
+        raise UsageError("splits must be whole numbers, one for each rank")
+    own, rows = _dense(tensor).detach(), None if counts is None else counts.tolist()
+    request = comm.alltoall_async(own, rows, name=label, stream=_stream([own]))
+    return _handle(request, lambda got: (got[0], torch.tensor(got[1], dtype=torch.int32)))
+
+
+def _start_reducescatter(
+    tensors: Sequence[Tensor],
+    name: str,
+    op: int,
+    process_set: ProcessSet,
+    prescale: float,
+    postscale: float,
+) -> Request[list[Tensor]]:
+    if op not in (Average, Sum):
+        raise CollectiveError("reducescatter takes Average or Sum")
+    own = [_dense(each).detach() for each in tensors]
+    return process_set.communicator().grouped_reducescatter_async(
+        own,
+        name=name,
+        op=reduce_op(op),
+        prescale=prescale,
+        postscale=postscale,
+        stream=_stream(own),
+    )
+
+
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    label, factors = call_name("reducescatter", name), (prescale_factor, postscale_factor)
+    request = _start_reducescatter([tensor], label, op, process_set, *factors)
+    return _handle(request, lambda outputs: outputs[0])
+
+
+def grouped_reducescatter_async(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    label, factors = call_name("grouped_reducescatter", name), (prescale_factor, postscale_factor)
+    return _handle(_start_reducescatter(tensors, label, op, process_set, *factors))

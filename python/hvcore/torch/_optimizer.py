@@ -1,0 +1,208 @@
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._errors import UsageError
+from .._horovod.ops import Adasum, Average, reduce_op
+from .._horovod.world import ProcessSet, after_world_ends, global_process_set, size
+from ._compression import Compression, Compressor
+from ._differentiable import grouped_allreduce
+from ._gradients import Bundle, Gradients, Rule
+
+# Both classes go before the user's optimizer class, among the bases of a new one.
+_Optimizer = torch.optim.Optimizer if TYPE_CHECKING else object
+
+_live: "weakref.WeakSet[_AveragingGradients]" = weakref.WeakSet()
+_made_for: "weakref.WeakKeyDictionary[ProcessSet, int]" = weakref.WeakKeyDictionary()
+
+
+@after_world_ends.append
+def _forget_steps() -> None:
+    for each in _live:
+        each._gradients.forget()
+        each._is_synchronized = False
+
+
+class _AveragingGradients(_Optimizer):  # type: ignore[misc,valid-type]
+    _gradients: Gradients
+    _is_synchronized = False
+    _step_synchronizes = True
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._gradients.passes_per_step
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self._gradients.passes_per_step = _checked_passes(passes)
+
+    def synchronize(self) -> None:
+        """Ends the reductions, so that the gradients may be looked at or changed."""
+        self._gradients.finish()
+        self._is_synchronized = True
+
+    @contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """For a `step()` after `synchronize()`."""
+        self._step_synchronizes = False
+        try:
+            yield
+        finally:
+            self._step_synchronizes = True
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        def evaluate() -> Any:
+            assert closure is not None
+            loss = closure()
+            self.synchronize()
+            return loss
+
+        if closure is None and self._step_synchronizes:
+            if self._is_synchronized:
+                warnings.warn(
+                    "step() reduces the gradients again after synchronize(); call it inside "
+                    "skip_synchronize()",
+                    stacklevel=2,
+                )
+            self.synchronize()
+        try:
+            return super().step() if closure is None else super().step(evaluate)
+        finally:
+            self._is_synchronized = False
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._gradients.is_reducing():
+            raise AssertionError(
+                "zero_grad() was called after backward(), but before step() or synchronize()"
+            )
+        self._gradients.forget()
+        self._is_synchronized = False
+        super().zero_grad(*args, **kwargs)
+
+
+class _CombiningUpdates(_Optimizer):  # type: ignore[misc,valid-type]
+    """Each rank takes a step of its own, and Adasum combines those."""
+
+    _name: str
+    _rule: Rule
+    backward_passes_per_step: int
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self.backward_passes_per_step = _checked_passes(passes)
+
+    def synchronize(self) -> None:
+        """Gradients are never reduced."""
+
+    def skip_synchronize(self) -> None:
+        raise AssertionError("with Adasum, step() always communicates")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        trained = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        starts = [each.detach().clone() for each in trained]
+        loss = super().step(closure)
+        with torch.no_grad():
+            updates = grouped_allreduce(
+                [each - start for each, start in zip(trained, starts, strict=True)],
+                name=self._name,
+                compression=self._rule.compression,
+                op=Adasum,
+                process_set=self._rule.process_set,
+            )
+            for each, start, update in zip(trained, starts, updates, strict=True):
+                each.copy_(start + update)
+        return loss
+
+
+def _checked_passes(passes: int) -> int:
+    if not isinstance(passes, int) or passes < 1:
+        raise UsageError(f"backward_passes_per_step is {passes!r}; expected 1 or more")
+    return passes
+
+
+def _names_of(
+    optimizer: torch.optim.Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None
+) -> dict[Tensor, str]:
+    defaults = {
+        each: f"noname.{group}.{index}"
+        for group, members in enumerate(optimizer.param_groups)
+        for index, each in enumerate(members["params"])
+    }
+    if named_parameters is None:
+        return defaults
+    pairs = list(named_parameters)
+    if not all(isinstance(each, tuple) and len(each) == 2 for each in pairs):
+        raise UsageError("named_parameters must be pairs, such as model.named_parameters() gives")
+    if len(dict(pairs)) != len(pairs):
+        names = [name for name, _ in pairs]
+        repeated = sorted({name for name in names if names.count(name) > 1})
+        raise UsageError(f"named_parameters has these names more than once: {repeated}")
+    given = {each: name for name, each in pairs}
+    if missing := [name for each, name in defaults.items() if each not in given]:
+        raise UsageError(f"named_parameters lacks some of the optimizer's parameters: {missing}")
+    return {each: given[each] for each in defaults}
+
+
+def _bundle(
+    names: dict[Tensor, str], groups: int | Sequence[Sequence[Tensor]] | None, prefix: str
+) -> list[Bundle]:
+    if isinstance(groups, int) and groups > 0:
+        ordered = [each for each in names if each.requires_grad]
+        ends = [len(ordered) * index // groups for index in range(groups + 1)]
+        groups = [ordered[first:end] for first, end in itertools.pairwise(ends)]
+    elif groups is not None and not isinstance(groups, list | tuple):
+        raise UsageError(
+            f"groups is {groups!r}; expected a positive number, or lists of parameters"
+        )
+    alone = dict(names)
+    bundles = []
+    for index, group in enumerate(groups or []):
+        members = [each for each in group if alone.pop(each, None) is not None]
+        bundles.append(Bundle(f"{prefix}group.{index}", members))
+    return bundles + [Bundle(prefix + name, [each]) for each, name in alone.items()]
+
+
+def DistributedOptimizer(
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Compressor = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | Sequence[Sequence[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """An optimizer of a subclass of `optimizer`'s, with the same state, whose steps are shared."""
+    reduce_op(op)
+    if gradient_predivide_factor != 1 and (op != Average or not gradient_predivide_factor > 0):
+        raise UsageError("gradient_predivide_factor must be positive, and needs op=Average")
+    if num_groups:
+        warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=2)
+        groups = num_groups if groups is None else groups
+    if process_set.process_set_id is None:
+        process_set.communicator()  # Says what is missing.
+    passes = _checked_passes(backward_passes_per_step)
+    factors = 1 / gradient_predivide_factor, gradient_predivide_factor
+    rule = Rule(compression, op, *factors, sparse_as_dense, process_set)
+    _made_for[process_set] = _made_for.get(process_set, 0) + 1
+    prefix = f"optimizer{_made_for[process_set]}/"  # Two models may have the same names.
+    bundles = _bundle(_names_of(optimizer, named_parameters), groups, prefix)
+
+    combines_updates = op == Adasum and size() > 1
+    bases = _CombiningUpdates if combines_updates else _AveragingGradients, type(optimizer)
+    made: Any = object.__new__(type(type(optimizer).__name__, bases, {}))
+    # A scheduler may have put a step() of its own on the instance, which would hide ours.
+    vars(made).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    if combines_updates:
+        made._name, made._rule, made.backward_passes_per_step = prefix, rule, passes
+    else:
+        is_shared = process_set.included() and size() > 1
+        made._gradients = Gradients(bundles if is_shared else [], rule, passes)
+        _live.add(made)
+    return made

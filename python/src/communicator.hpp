@@ -1,0 +1,215 @@
+// The native communicator. It has only the asynchronous collectives: Python builds the rest.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <hvcore/backends/any.hpp>
+#include <hvcore/hvcore.hpp>
+
+#include "pending_call.hpp"
+
+namespace hvcore::python {
+
+template <class Backend>
+class native_communicator {
+ public:
+  using call = std::unique_ptr<pending_call>;
+  using stream_number = std::uintptr_t;
+
+  explicit native_communicator(communicator<Backend> connected) : comm(std::move(connected)) {}
+
+  /// In place if there are no `outputs`.
+  call allreduce(const nb::list& inputs, const std::optional<nb::list>& outputs,
+                 std::string_view name, reduce_op op, double prescale, double postscale,
+                 compression wire, stream_number stream) {
+    borrowed_tensors held;
+    const allreduce_options options{name, op, prescale, postscale, wire, stream_at(stream)};
+    const std::vector to = held.each(outputs.value_or(inputs), &borrowed_tensors::output);
+    if (!outputs) {
+      return start(held, [&] { return comm.grouped_allreduce_async(to, options); });
+    }
+    const std::vector from = held.each(inputs, &borrowed_tensors::input);
+    return start(held, [&] { return comm.grouped_allreduce_async(from, to, options); });
+  }
+
+  call reduce(nb::handle tensor, std::string_view name, reduce_op op, double prescale,
+              double postscale, int root, stream_number stream) {
+    borrowed_tensors held;
+    const any_view view = held.output(tensor);
+    const reduce_options options{name, op, prescale, postscale, root, stream_at(stream)};
+    return start(held, [&] { return comm.reduce_async(view, options); });
+  }
+
+  call reducescatter(const nb::list& inputs, std::string_view name, reduce_op op, double prescale,
+                     double postscale, stream_number stream) {
+    borrowed_tensors held;
+    const std::vector views = held.each(inputs, &borrowed_tensors::input);
+    const reducescatter_options options{name, op, prescale, postscale, stream_at(stream)};
+    return start(held, [&] { return comm.grouped_reducescatter_async(views, options); });
+  }
+
+  call broadcast(nb::handle tensor, std::string_view name, int root, stream_number stream) {
+    borrowed_tensors held;
+    const any_view view = held.output(tensor);
+    const broadcast_options options{name, root, stream_at(stream)};
+    return start(held, [&] { return comm.broadcast_async(view, options); });
+  }
+
+  call allgather(const nb::list& inputs, std::string_view name, stream_number stream) {
+    borrowed_tensors held;
+    const std::vector views = held.each(inputs, &borrowed_tensors::input);
+    const allgather_options options{name, stream_at(stream)};
+    return start(held, [&] { return comm.grouped_allgather_async(views, options); });
+  }
+
+  call alltoall(nb::handle input, std::string_view name, std::vector<std::size_t> splits,
+                stream_number stream) {
+    borrowed_tensors held;
+    const any_view view = held.input(input);
+    const alltoall_options options{name, std::move(splits), stream_at(stream)};
+    return start(held, [&] { return comm.alltoall_async(view, options); });
+  }
+
+  call broadcast_bytes(const nb::bytes& bytes, std::string_view name, int root) {
+    std::string own(bytes.c_str(), bytes.size());
+    return start([&] { return comm.broadcast_bytes_async(std::move(own), {name, root}); });
+  }
+
+  call allgather_bytes(const nb::bytes& bytes, std::string_view name) {
+    std::string own(bytes.c_str(), bytes.size());
+    return start([&] { return comm.allgather_bytes_async(std::move(own), {name}); });
+  }
+
+  call barrier(std::string_view name) {
+    return start([&] { return comm.barrier_async({name}); });
+  }
+
+  call join() {
+    return start([&] { return comm.join_async(); });
+  }
+
+  nb::object make_fusion_buffer(std::size_t size) {
+    using memory = std::shared_ptr<std::byte>;
+    auto kept = std::make_unique<memory>(
+        without_gil([&] { return comm.template make_fusion_buffer<host_space>(size).memory(); }));
+    const nb::capsule owner(kept.get(),
+                            [](void* doomed) noexcept { delete static_cast<memory*>(doomed); });
+    void* const data = kept.release()->get();
+    return nb::cast(nb::ndarray<nb::array_api, std::uint8_t>(data, {size}, owner));
+  }
+
+  /// Null for an empty one.
+  static std::unique_ptr<native_communicator> wrap(communicator<Backend> made) {
+    return made ? std::make_unique<native_communicator>(std::move(made)) : nullptr;
+  }
+
+  communicator<Backend> comm;
+
+ private:
+  static cuda_stream stream_at(stream_number number) {
+    return reinterpret_cast<cuda_stream>(number);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  template <class Action>
+  static auto without_gil(Action action) {
+    const nb::gil_scoped_release unlocked;
+    return action();
+  }
+
+  template <class Submit>
+  call start(borrowed_tensors& held, Submit submit) {
+    int gpu = 0;
+    if constexpr (requires { comm.device(); }) {
+      gpu = comm.device();
+    }
+    any_request started = submit();  // Never waits for a rank, nor for the GIL.
+    return std::make_unique<pending_call>(std::move(held), std::move(started), gpu);
+  }
+
+  template <class Submit>
+  call start(Submit submit) {
+    borrowed_tensors none;
+    return start(none, submit);
+  }
+};
+
+/// `make_backend(any_backend, optional device)` gives the `Backend`.
+template <class Backend, class MakeBackend>
+void bind_communicator(nb::module_& module, MakeBackend make_backend) {
+  using self = native_communicator<Backend>;
+  using namespace nb::literals;
+  using unlocked = nb::call_guard<nb::gil_scoped_release>;
+  const auto connect = [=](const config& settings, std::optional<backend_kind> kind,
+                           std::optional<int> device) {
+    any_backend chosen = kind ? any_backend(*kind) : any_backend();
+    return self::wrap(communicator<Backend>(make_backend(std::move(chosen), device), settings));
+  };
+  const auto place = [](const self& own) {
+    const communicator<Backend>& comm = own.comm;
+    return nb::make_tuple(comm.rank(), comm.size(), comm.local_rank(), comm.local_size(),
+                          comm.cross_rank(), comm.cross_size());
+  };
+  const auto parent_ranks = [](const self& own) {
+    return std::vector(own.comm.parent_ranks().begin(), own.comm.parent_ranks().end());
+  };
+  const auto shrink = [](self& own, bool needs_majority) -> std::unique_ptr<self> {
+    if constexpr (shrinking_backend<Backend>) {
+      return self::wrap(own.comm.shrink({.needs_majority = needs_majority}));
+    }
+    throw usage_error("a communicator on GPUs cannot go on after it has lost a rank");
+  };
+
+  module.def("connect", connect, "settings"_a, "kind"_a.none(), "device"_a.none(), unlocked());
+  nb::class_<self>(module, "Communicator")
+      .def("place", place)
+      .def("parent_ranks", parent_ranks)
+      .def("backend", [](const self& own) { return own.comm.backend().choice().kind; })
+      .def("stats", [](const self& own) { return own.comm.stats(); })
+      .def("can_shrink", [](const self& own) { return own.comm.can_shrink(); })
+      .def("allreduce", &self::allreduce, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("reduce", &self::reduce)
+      .def("reducescatter", &self::reducescatter)
+      .def("broadcast", &self::broadcast)
+      .def("allgather", &self::allgather)
+      .def("alltoall", &self::alltoall)
+      .def("broadcast_bytes", &self::broadcast_bytes)
+      .def("allgather_bytes", &self::allgather_bytes)
+      .def("barrier", &self::barrier)
+      .def("join", &self::join)
+      .def("make_fusion_buffer", &self::make_fusion_buffer)
+      .def(
+          "split",
+          [](self& own, int color, int key) { return self::wrap(own.comm.split(color, key)); },
+          unlocked())
+      .def(
+          "subgroup",
+          [](self& own, std::vector<int> ranks) {
+            return self::wrap(own.comm.subgroup(std::move(ranks), {.name = "subgroup"}));
+          },
+          unlocked())
+      .def("shrink", shrink, unlocked())
+      .def(
+          "start_timeline",
+          [](self& own, const std::string& path) { own.comm.start_timeline(path); }, unlocked())
+      .def(
+          "stop_timeline", [](self& own) { own.comm.stop_timeline(); }, unlocked())
+      .def(
+          "shutdown", [](self& own, std::string_view reason) { own.comm.shutdown(reason); },
+          unlocked());
+}
+
+}  // namespace hvcore::python

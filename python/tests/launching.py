@@ -1,0 +1,34 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+HVRUN = Path(sys.executable).with_name("hvrun")
+PYTHON = sys.executable
+
+
+def run(*command, status=0, **options):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=120, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def hvrun(ranks, *command, **options):
+    return run(HVRUN, "-np", ranks, *command, **options)
+
+
+def await_true(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

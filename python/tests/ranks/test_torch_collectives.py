@@ -1,0 +1,177 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hvcore
+import hvcore.torch as hvd
+
+torch.set_num_threads(1)
+hvd.init()
+RANK, SIZE = hvd.rank(), hvd.size()
+RANKS = range(SIZE)
+
+
+def values(rank, rows=5, dtype=torch.float64):
+    return (torch.arange(rows * 2).reshape(rows, 2) + 3 * rank + 1).to(dtype)
+
+
+def everyones(**options):
+    return torch.stack([values(rank, **options) for rank in RANKS])
+
+
+def gradient_of(collective, rows=5):
+    """Where each rank's loss is the sum of its output, times its rank plus one."""
+    own = values(RANK, rows).requires_grad_()
+    (collective(own).sum() * (RANK + 1)).backward()
+    return own.grad
+
+
+MEAN_WEIGHT = (SIZE + 1) / 2
+
+
+def test_queries():
+    assert (hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (
+        RANK,
+        SIZE,
+        0,
+        1,
+    )
+    assert hvd.is_initialized() and hvd.is_homogeneous()
+    assert hvd.mpi_built() == (hvcore.Backend.MPI in hvcore.built_backends())
+    assert not (hvd.mpi_enabled() or hvd.gloo_enabled() or hvd.ddl_built() or hvd.rocm_built())
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float]
+)
+def test_every_form_of_allreduce(dtype):
+    wanted = everyones(dtype=dtype).sum(0).to(dtype)
+    own = values(RANK, dtype=dtype)
+    assert_close(hvd.allreduce(own, op=hvd.Sum), wanted)
+    assert_close(hvd.synchronize(hvd.allreduce_async(own, op=hvd.Sum)), wanted)
+    assert_close(hvd.grouped_allreduce([own, own.t()], op=hvd.Sum), [wanted, wanted.t()])
+    assert_close(hvd.grouped_allreduce_([own.clone()], op=hvd.Sum), [wanted])
+    assert_close(hvd.allreduce_(own.clone(), name="x", op=hvd.Sum), wanted)
+    assert hvd.synchronize(hvd.allreduce_async_(own, op=hvd.Sum)) is own
+    assert_close(own, wanted)
+
+
+def test_ops_factors_and_compression():
+    own, all_ = values(RANK), everyones()
+    assert_close(hvd.allreduce(own), all_.mean(0))
+    assert_close(hvd.allreduce(own, op=hvd.Min), all_[0])
+    assert_close(
+        hvd.allreduce(own, op=hvd.Max, prescale_factor=2, postscale_factor=3), 6 * all_[-1]
+    )
+    assert_close(hvd.allreduce(own, op=hvd.Product), all_.prod(0))
+    assert_close(hvd.allreduce(torch.eye(SIZE)[RANK], op=hvd.Adasum), torch.ones(SIZE))
+    tenth = torch.tensor([0.1])
+    assert hvd.allreduce(tenth, compression=hvd.Compression.fp16) == tenth.half().float()
+    with pytest.deprecated_call():
+        assert_close(hvd.allreduce(own, average=False), all_.sum(0))
+
+
+def test_movement():
+    assert_close(hvd.allgather(values(RANK, RANK)), torch.cat([values(r, r) for r in RANKS]))
+    assert hvd.grouped_allgather([torch.tensor([RANK == 0])])[0].tolist() == [r == 0 for r in RANKS]
+    own = values(RANK)
+    assert_close(hvd.broadcast(own, 1), values(1))
+    assert_close(own, values(RANK))
+    assert_close(hvd.broadcast_(own, 1), values(1))
+    assert hvd.alltoall(torch.arange(SIZE) + 10 * RANK).tolist() == [RANK + 10 * r for r in RANKS]
+    output, counts = hvd.alltoall(torch.full([SIZE * SIZE], RANK), torch.tensor(RANKS))
+    assert output.tolist() == [r for r in RANKS for _ in range(RANK)]
+    assert_close(counts, torch.full([SIZE], RANK, dtype=torch.int32))
+    mine = everyones().mean(0).tensor_split(SIZE)[RANK]
+    assert_close(hvd.reducescatter(values(RANK)), mine)
+    assert_close(hvd.grouped_reducescatter([values(RANK)], op=hvd.Sum), [mine * SIZE])
+
+
+def test_gradients():
+    ones = torch.ones(5, 2, dtype=torch.float64)
+    assert_close(gradient_of(hvd.allreduce), ones * MEAN_WEIGHT)
+    summed = gradient_of(lambda x: hvd.grouped_allreduce([x, 2 * x], op=hvd.Sum)[1])
+    assert_close(summed, 2 * ones * MEAN_WEIGHT * SIZE)
+    assert_close(gradient_of(lambda x: hvd.broadcast(x, 1)), ones * MEAN_WEIGHT * (RANK == 1))
+    weights = torch.arange(1.0, sum(RANKS) + SIZE + 1, dtype=torch.float64)[:, None].expand(-1, 2)
+    gathered = gradient_of(lambda x: hvd.allgather(x, "x") * weights, RANK + 1)
+    assert_close(gathered, weights[sum(range(RANK + 1)) :][: RANK + 1] * MEAN_WEIGHT)
+    swapped = gradient_of(lambda x: hvd.alltoall(x, [1] * SIZE)[0])
+    assert swapped[:, 0].tolist() == [r + 1 for r in RANKS] + [0] * (5 - SIZE)
+    scattered = gradient_of(lambda x: hvd.reducescatter(x, op=hvd.Sum, prescale_factor=2), SIZE)
+    assert scattered[:, 0].tolist() == [2 * SIZE * (r + 1) for r in RANKS]
+
+
+def test_sparse():
+    def sparse(rank):
+        return (values(rank) * (values(rank) % 3 == rank)).to_sparse()
+
+    result = hvd.sparse_allreduce_async(sparse(RANK), "sparse", hvd.Average)()
+    assert_close(result.to_dense(), sum(sparse(rank).to_dense() for rank in RANKS) / SIZE)
+
+
+def test_handles_in_any_order():
+    names = [str((index + RANK) % 4) for index in range(4)]
+    handles = [hvd.allreduce_async(torch.tensor(float(name)), name=name) for name in names]
+    while not all(map(hvd.poll, handles)):
+        pass
+    assert [float(hvd.synchronize(each)) for each in handles] == list(map(float, names))
+    assert hvd.synchronize(handles[0]) is None
+    with pytest.raises(ValueError, match="unknown"):
+        hvd.poll(handles[0])
+
+
+def test_objects():
+    assert hvd.broadcast_object((lambda: RANK) if RANK == 1 else None, 1)() == 1
+    assert hvd.allgather_object({"rank": RANK}) == [{"rank": rank} for rank in RANKS]
+
+
+def test_an_average_divides_by_joined_ranks_too():
+    if RANK == 1:
+        assert hvd.allreduce(torch.tensor(6.0)) == 6 / SIZE
+    assert hvd.join() == 1
+
+
+def test_process_sets():
+    last = hvd.add_process_set(RANKS[1:])
+    assert (last.process_set_id, last.size(), last.rank(), last.included()) == (
+        1,
+        SIZE - 1,
+        RANK - 1,
+        RANK > 0,
+    )
+    if last.included():
+        assert hvd.broadcast(torch.tensor(RANK), SIZE - 1, process_set=last) == SIZE - 1
+        assert_close(hvd.allreduce(values(RANK), process_set=last), everyones()[1:].mean(0))
+        with pytest.raises(ValueError, match="root_rank"):
+            hvd.broadcast(torch.tensor(0), 0, process_set=last)
+    else:
+        with pytest.raises(ValueError, match="not in"):
+            hvd.barrier(last)
+    for repeated in (RANKS, RANKS[1:]):
+        with pytest.raises(ValueError, match="already"):
+            hvd.add_process_set(repeated)
+    assert hvd.remove_process_set(last)
+    assert not hvd.remove_process_set(last) and not hvd.remove_process_set(hvd.global_process_set)
+
+
+def test_exception_types():
+    with pytest.raises(hvd.HorovodInternalError, match="shape"):
+        hvd.allreduce(torch.zeros(RANK + 1))
+    with pytest.raises(hvd.HorovodInternalError, match="Average or Sum"):
+        hvd.reducescatter(values(RANK), op=hvd.Max)
+    with pytest.raises(ValueError, match="not both"):
+        hvd.allreduce(values(RANK), average=True, op=hvd.Sum)
+    with pytest.raises(ValueError, match="complex"):
+        hvd.allreduce(torch.zeros(1, dtype=torch.complex64))
+
+
+def test_shutdown_and_init_again():
+    hvd.barrier()
+    hvd.shutdown()
+    with pytest.raises(ValueError, match="init"):
+        hvd.rank()
+    with pytest.raises(hvd.HorovodInternalError, match="init"):
+        hvd.allreduce(values(0))
+    hvd.init(process_sets="dynamic")
+    assert hvd.allgather_object(hvd.rank()) == list(RANKS)

@@ -1,0 +1,83 @@
+import os
+import signal
+import subprocess
+
+import pytest
+from launching import HVRUN, await_true, hvrun, is_running, run
+
+WITH_A_CHILD = "sleep 600 & echo $$ $!; wait"
+
+
+def pids_in(text):
+    return [int(pid) for line in text.splitlines() for pid in line.split(":")[1].split()]
+
+
+def test_output_is_prefixed_and_copied(tmp_path):
+    script = 'echo "$HVCORE_RANK of $HVCORE_SIZE"; printf "$0" >&2'
+    done = hvrun(2, "--output-filename", tmp_path, "sh", "-c", script, "np; no newline")
+    assert sorted(done.stdout.splitlines()) == ["[0]<stdout>:0 of 2", "[1]<stdout>:1 of 2"]
+    assert "[1]<stderr>:np; no newline\n" in done.stderr
+    assert (tmp_path / "rank.1/stdout").read_text() == "1 of 2\n"
+
+
+def test_flags_become_variables():
+    flags = "-H localhost:2 --fusion-threshold-mb 32 --cycle-time-ms 2.5 --autotune --gloo"
+    printed = hvrun(1, *flags.split(), "--timeline-mark-cycles", "env").stdout
+    for wanted in ["FUSION_THRESHOLD=32M", "BACKGROUND_DELAY=2.5ms", "AUTOTUNE=1"]:
+        assert f"HVCORE_{wanted}\n" in printed
+
+
+def test_a_failure_is_named_and_ends_even_ranks_that_ignore_signals():
+    script = f'[ "$HVCORE_RANK" = 1 ] && exit 7; trap "" TERM; {WITH_A_CHILD}'
+    done = hvrun(3, "sh", "-c", script, status=7)
+    assert "rank 1 (process" in done.stderr
+    pids = pids_in(done.stdout)
+    assert len(pids) == 4
+    await_true(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_orphan_is_left(number):
+    command = [HVRUN, "-np", "2", "sh", "-c", WITH_A_CHILD]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        pids = pids_in(job.stdout.readline() + job.stdout.readline())
+        assert all(map(is_running, pids))
+        job.send_signal(number)
+        assert job.wait(30) in (128 + number, -number)
+    await_true(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        ("-np 0 true", "not a positive"),
+        ("-np 2", "a command"),
+        ("-np 2 --host-discovery-script ./find true", "--min-np"),
+        ("-np 2 --config-file=a.yaml true", "HVCORE_*"),
+        ("-np 5 -H a:2,b:2 true", "only 4 slots"),
+        ("-np 1 -H=-oProxyCommand=x:1 true", "neither host:slots"),
+        ("-np 1 --hostfile /no/such/file true", "/no/such/file"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, wanted):
+    assert wanted in run(HVRUN, *arguments.split(), status=2).stderr
+
+
+def test_a_missing_program_is_named():
+    assert "no-such-program" in hvrun(2, "no-such-program", status=127).stderr
+
+
+def test_check_build():
+    assert "[X] Shared memory" in run(HVRUN, "--check-build").stdout
+
+
+@pytest.mark.parametrize(("version", "flag"), [("Open MPI", "-H"), ("HYDRA", "-hosts")])
+def test_hosts_go_to_mpirun(tmp_path, version, flag):
+    mpirun = tmp_path / "mpirun"
+    mpirun.write_text(f'#!/bin/sh\necho "{version}"; printf "%s\\n" "$@"\n')
+    mpirun.chmod(0o755)
+    (tmp_path / "hosts").write_bytes("\ufeffa slots=2 # first\r\n\r\n b:3\r\n".encode())
+    variables = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    given = hvrun(4, "--hostfile", tmp_path / "hosts", "train", "a b", env=variables).stdout
+    assert f"\n{flag}\na:2,b:3\n" in given
+    assert given.endswith("\ntrain\na b\n")

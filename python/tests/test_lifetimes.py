@@ -1,0 +1,81 @@
+"""Starting, interrupting and losing ranks."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from launching import HERE, HVRUN, PYTHON, hvrun, run
+
+import hvcore
+
+SUM = """
+import numpy, hvcore
+comm = hvcore.Communicator()
+print(f"{comm.backend.name} {comm.allreduce(numpy.array(comm.rank + 1))}", flush=True)
+"""
+needs_mpi = pytest.mark.skipif(hvcore.Backend.MPI not in hvcore.built_backends(), reason="no MPI")
+
+
+def test_no_framework_is_imported_or_linked():
+    loaded = "print(*sys.modules, open('/proc/self/maps').read())"
+    printed = run(PYTHON, "-c", f"import sys, hvcore; hvcore.Communicator(); {loaded}").stdout
+    assert not [each for each in ("torch", "tensorflow", "keras", "libnccl") if each in printed]
+
+
+@needs_mpi
+@pytest.mark.parametrize("backend", ["shm", "mpi"])
+def test_under_mpirun(backend):
+    variables = {**os.environ, "HVCORE_BACKEND": backend}
+    done = hvrun(2, "--mpi", PYTHON, "-c", SUM, env=variables)
+    assert done.stdout.count(f"{backend.upper()} 3") == 2
+
+
+@pytest.mark.skipif(hvcore.Backend.GLOO not in hvcore.built_backends(), reason="no Gloo")
+def test_on_gloo_beside_torchs_own(tmp_path):
+    variables = {**os.environ, "HVCORE_BACKEND": "gloo", "HVCORE_RENDEZVOUS_DIR": str(tmp_path)}
+    command = ["--network-interface", "lo", PYTHON, "-c", "import torch" + SUM]
+    assert hvrun(2, *command, env=variables).stdout.count("GLOO 3") == 2
+
+
+def test_under_torchrun():
+    torchrun = [Path(PYTHON).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    assert run(*torchrun, "--no-python", PYTHON, "-c", SUM).stdout.count("SHM 3") == 2
+
+
+@needs_mpi
+def test_worlds_from_lists_and_mpi4py():
+    done = hvrun(3, "--mpi", PYTHON, HERE / "programs/worlds.py")
+    assert done.stdout.count("finished") == 3
+
+
+def test_ctrl_c_ends_a_wait():
+    program = """
+import hvcore
+comm = hvcore.Communicator()
+request = comm.barrier_async(name=f"only on {comm.rank}")
+try:
+    print("waiting", flush=True)
+    request.wait()
+except (KeyboardInterrupt, hvcore.PeerError) as error:
+    print(type(error).__name__)
+"""
+    command = [HVRUN, "-np", "2", PYTHON, "-c", program]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        while "waiting" not in job.stdout.readline() or "waiting" not in job.stdout.readline():
+            assert job.poll() is None
+        job.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in job.communicate(timeout=30)[0]
+
+
+def test_an_uncaught_exception_reaches_the_other_ranks():
+    program = "import hvcore; comm = hvcore.Communicator(); 1 / comm.rank; comm.barrier()"
+    done = hvrun(2, PYTHON, "-c", program, status=1)
+    assert "PeerError: rank 0 left: ZeroDivisionError" in done.stderr
+
+
+def test_elastic_training_loses_a_rank_and_no_sample():
+    done = hvrun(3, "--min-np", "2", PYTHON, HERE / "programs/elastic.py")
+    assert done.stdout.count("finished") == 2
+    assert "rank 0" in done.stderr
