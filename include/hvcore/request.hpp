@@ -88,8 +88,8 @@ class basic_request {
     return true;
   }
 
-  /// Waits about `limit` at most, and returns whether wait() would now return or throw at once. It
-  /// may overrun by a tenth of a second, or until a transfer that has begun is over.
+  /// Waits about `limit` at most, and returns whether wait() would now return or throw at once. A
+  /// transfer that has begun is seen through.
   [[nodiscard]] bool wait_for(seconds limit) {
     if (operation_ == nullptr && last_batch_ == 0) {
       return true;

@@ -15,8 +15,12 @@
 namespace hvcore {
 namespace detail {
 
+/// GCC 11 cannot deduce a class's arguments inside an alias.
 template <class Range>
-using range_element_t = typename decltype(std::span(std::declval<Range&>()))::element_type;
+auto as_span(Range& range) -> decltype(std::span{range});
+
+template <class Range>
+using range_element_t = typename decltype(as_span(std::declval<Range&>()))::element_type;
 
 /// One integer for each dimension, stored inline.
 template <class Integer>

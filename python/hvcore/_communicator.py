@@ -3,6 +3,7 @@ from __future__ import annotations
 import atexit
 import importlib
 import importlib.util
+import operator
 import os
 import signal
 import sys
@@ -233,7 +234,7 @@ class Communicator:
         self, tensor: T, splits: Sequence[int] | None = None, *, name: str = "", stream: int = 0
     ) -> Request[tuple[T, list[int]]]:
         """Sends `splits[r]` rows to rank r, or equal parts. Returns the rows and their counts."""
-        counts = [] if splits is None else [int(each) for each in splits]
+        counts = [] if splits is None else [operator.index(each) for each in splits]
         if any(each < 0 for each in counts):
             raise UsageError(f"splits must not be negative: {counts}")
         call = self._for(name).alltoall(tensor, name, counts, stream)

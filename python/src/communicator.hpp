@@ -125,7 +125,7 @@ class native_communicator {
 
   template <class Action>
   static auto without_gil(Action action) {
-    const nb::gil_scoped_release unlocked;
+    const released_gil unlocked;
     return action();
   }
 
@@ -151,7 +151,7 @@ template <class Backend, class MakeBackend>
 void bind_communicator(nb::module_& module, MakeBackend make_backend) {
   using self = native_communicator<Backend>;
   using namespace nb::literals;
-  using unlocked = nb::call_guard<nb::gil_scoped_release>;
+  using unlocked = nb::call_guard<released_gil>;
   const auto connect = [=](const config& settings, std::optional<backend_kind> kind,
                            std::optional<int> device) {
     any_backend chosen = kind ? any_backend(*kind) : any_backend();

@@ -13,6 +13,7 @@
 #include <hvcore/hvcore.hpp>
 
 #include "arrays.hpp"
+#include "released_gil.hpp"
 
 namespace hvcore::python {
 
@@ -55,7 +56,7 @@ class pending_call {
  private:
   template <class Action>
   bool use(Action action) {
-    const nb::gil_scoped_release unlocked;
+    const released_gil unlocked;
     const std::lock_guard lock(mutex_);
     return std::visit(action, request_);
   }

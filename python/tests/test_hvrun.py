@@ -81,3 +81,15 @@ def test_hosts_go_to_mpirun(tmp_path, version, flag):
     given = hvrun(4, "--hostfile", tmp_path / "hosts", "train", "a b", env=variables).stdout
     assert f"\n{flag}\na:2,b:3\n" in given
     assert given.endswith("\ntrain\na b\n")
+
+
+def test_a_prompt_is_shown_before_its_answer():
+    command = [HVRUN, "-np", "1", "sh", "-c", 'printf "go? "; read -r x; echo "$x"']
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        assert job.stdout.read(16) == b"[0]<stdout>:go? "
+        assert job.communicate(b"yes\n", timeout=30)[0] == b"yes\n"
+
+
+def test_every_rank_that_fails_by_itself_is_named():
+    done = hvrun(2, "sh", "-c", 'sleep "0.$HVCORE_RANK"; kill -9 $$', status=137)
+    assert "rank 0 (process" in done.stderr and "rank 1 (process" in done.stderr

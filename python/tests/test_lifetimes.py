@@ -79,3 +79,17 @@ def test_elastic_training_loses_a_rank_and_no_sample():
     done = hvrun(3, "--min-np", "2", PYTHON, HERE / "programs/elastic.py")
     assert done.stdout.count("finished") == 2
     assert "rank 0" in done.stderr
+
+
+def test_a_daemon_thread_does_not_spoil_the_exit():
+    program = """
+import hvcore, threading
+comm, started = hvcore.Communicator(), threading.Event()
+def loop():
+    while True:
+        request.wait(), request.test(), started.set()
+request = comm.barrier_async()
+threading.Thread(target=loop, daemon=True).start()
+print(started.wait())
+"""
+    assert hvrun(4, PYTHON, "-c", program).stdout.count("True") == 4

@@ -109,6 +109,22 @@ TEST_CASE("a storm of signals does no harm") {
   });
 }
 
+TEST_CASE("a series of the shortest waits makes progress, and sees a lost rank") {
+  const hvcore::seconds limit(GENERATE(0, 1e-5));
+  const auto body = [=](communicator& comm) {
+    const auto poll = [=](hvcore::request pending) {
+      while (!pending.wait_for(limit)) {
+      }
+      pending.wait();
+    };
+    poll(comm.barrier_async());
+    if (comm.rank() == 0) {
+      expect_error<hvcore::peer_error>([&] { poll(comm.barrier_async()); }, {"rank 1"});
+    }
+  };
+  run_ranks(2, body, {.background_thread = GENERATE(false, true)});
+}
+
 TEST_CASE("a wait with a limit returns while a rank is missing, and leaves the call pending") {
   const auto body = [](communicator& comm) {
     float value = 1;

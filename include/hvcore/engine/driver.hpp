@@ -62,9 +62,10 @@ class driver {
   void adopt(operation_queue& submitted) { admission_.adopt(submitted); }
 
   /// Null unless it may be used now. Where ranks outnumber cores, an answer never comes at once.
-  [[nodiscard]] express_lane* express() {
-    const bool is_open = !is_busy() && !trace_.is_on() && !tuner_ && context_.gpu == nullptr &&
-                         !context_.properties.crowded;
+  [[nodiscard]] express_lane* express(const call& request) {
+    const bool may_end_a_step = tuner_ && !request.name.empty();
+    const bool is_open = !is_busy() && !trace_.is_on() && !may_end_a_step &&
+                         context_.gpu == nullptr && !context_.properties.crowded;
     return is_open ? &express_ : nullptr;
   }
 

@@ -62,7 +62,7 @@ class engine final : private scheduler {
   /// Submits a call and waits for it.
   void run(const call& request) {
     std::unique_lock lock = enter();
-    express_lane* const lane = can_take_turn() && !has_work() ? driver_.express() : nullptr;
+    express_lane* const lane = can_take_turn() && !has_work() ? driver_.express(request) : nullptr;
     operation* const unfinished = lane != nullptr && lane->prepare(request, table_)
                                       ? run_express(lock, *lane, request)
                                       : &submit_locked(lock, request);
@@ -146,6 +146,9 @@ class engine final : private scheduler {
       return closed_ || !is_on_gpu(queued);
     }
     await(lock, {.call = op, .deadline = deadline});
+    if (!uses_background_ && !is_done(*op) && can_take_turn()) {
+      take_turn(lock, {.call = op, .once = true});
+    }
     return is_done(*op);
   }
 

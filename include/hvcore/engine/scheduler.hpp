@@ -184,6 +184,9 @@ class scheduler : private completion_handler {
         rest_until_advanced(aim);
       }
     }
+    if (aim.deadline != never && !is_finished(*aim.call) && !ending_.has_begun()) {
+      driver_.rest(seconds::zero());  // Or a series of short waits would never see a lost rank.
+    }
     driver_.trace().flush();
   }
 
@@ -199,7 +202,8 @@ class scheduler : private completion_handler {
       parked_ = is_between_rounds && !gathers;
       lock.unlock();
       if (!has_news) {
-        const seconds longest = watch_.longest_sleep();
+        const seconds longest =
+            std::clamp<seconds>(aim.deadline - clock::now(), {}, watch_.longest_sleep());
         driver_.rest(gathers ? std::min(settings_.background_delay, longest) : longest);
       }
     } while (!advance(aim));

@@ -150,7 +150,7 @@ class gradient_reducer {
 
   /// Between steps.
   void zero_gradients() {
-    if (has_complete_gradient_) {
+    if (has_complete_gradient_ || !requests_.empty()) {
       detail::raise<usage_error>(
           {"gradients are being reduced; call finish() or discard() before zeroing them"});
     }

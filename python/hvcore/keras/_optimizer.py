@@ -36,6 +36,10 @@ def DistributedOptimizer(
     reduce = GradientReduction(
         compression, sparse_as_dense, op, gradient_predivide_factor, process_set
     )
+    scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if keras.config.dtype_policy().name == "mixed_float16" and not scales_loss:
+        # compile() would put this outside, where each rank would skip steps by its own gradients.
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     plain = type(optimizer)
 
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:

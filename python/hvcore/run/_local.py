@@ -23,10 +23,6 @@ _GRACE = 5.0  # Seconds between a signal and SIGKILL.
 _GUARD = 'while read -r line; do groups=$line; done; [ -z "$groups" ] || kill -s KILL -- $groups'
 
 
-def _say(message: str) -> None:
-    _output.write(2, f"hvrun: {message}\n".encode(errors="replace"))
-
-
 def _describe(status: int) -> str:
     if status < 0:
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -41,6 +37,8 @@ class _Job:
         self._readers: list[threading.Thread] = []
         self._events: queue.SimpleQueue[int | signal.Signals] = queue.SimpleQueue()
         self._plan: list[tuple[float, signal.Signals]] = []  # When to send what.
+        self._console = _output.Console(options.prefix_output_with_timestamp)
+        self._is_stopping = False  # hvrun has sent a signal that ends ranks.
         self._losses = 0
         self._status = 0
         guard = subprocess.Popen(
@@ -55,6 +53,9 @@ class _Job:
         for number in _ENDING + _PASSED_ON:
             if signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves SIGHUP.
                 signal.signal(number, lambda got, _: self._events.put(signal.Signals(got)))
+
+    def say(self, message: str) -> None:
+        self._console.show(2, "hvrun: ", [f"{message}\n".encode(errors="replace")])
 
     def start(self, rank: int, environment: dict[str, str]) -> None:
         options = self._options
@@ -74,10 +75,8 @@ class _Job:
             copy = options.output_filename and _output.open_copy(
                 self._cleanup, options.output_filename, rank, options.num_proc, name
             )
-            label, timestamps = f"[{rank}]<{name}>", options.prefix_output_with_timestamp
-            self._readers.append(
-                _thread(_output.forward, source, descriptor, label, timestamps, copy)
-            )
+            label = f"[{rank}]<{name}>:"
+            self._readers.append(_thread(self._console.forward, source, descriptor, label, copy))
         _thread(self._watch, rank, process.pid)
 
     def wait(self) -> int:
@@ -93,10 +92,13 @@ class _Job:
                 self._pass_on(event)
             elif report := self._reap(event):
                 reports.append(report)
+        self._console.is_over = True
+        for number in _ENDING:
+            signal.signal(number, signal.SIG_DFL)  # Only a slow reader is left to wait for.
         for reader in self._readers:
-            reader.join(_GRACE)  # A process that has left its group may hold the pipe.
+            reader.join()
         for report in reports:
-            _say(report)
+            self.say(report)
         return self._status
 
     def _watch(self, rank: int, pid: int) -> None:
@@ -110,6 +112,7 @@ class _Job:
             self._guard.stdin.write(f"{groups}\n".encode())
 
     def _signal_all(self, number: signal.Signals) -> None:
+        self._is_stopping = self._is_stopping or number not in _PASSED_ON
         for process in self._running.values():
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
@@ -128,16 +131,16 @@ class _Job:
             os.killpg(process.pid, signal.SIGKILL)
         self._tell_guard()
         status = process.wait()
-        if status == 0 or self._plan:
-            return None
-        if self._status:  # By a signal, which the others may take their time over.
+        if status == 0 or self._is_stopping:
             return None
         what = f"rank {rank} (process {process.pid}) {_describe(status)}"
+        if self._status:  # The rank at fault may be slower to exit than one that it has failed.
+            return f"{what} as well"
         self._losses += 1
         if self._options.num_proc - self._losses >= (
             self._options.min_np or self._options.num_proc
         ):
-            _say(f"{what}; the others go on")
+            self.say(f"{what}; the others go on")
             return None
         self._status = status if status > 0 else 128 - status
         now = time.monotonic()
@@ -156,10 +159,10 @@ def run(options: argparse.Namespace, variables: dict[str, str]) -> int:
     job_name = f"hvrun-{secrets.token_hex(8)}"
     environment = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
     environment.update(HVCORE_SIZE=str(options.num_proc), HVCORE_JOB=job_name)
-    if options.verbose:
-        _say(f"starting {options.num_proc} ranks of: {shlex.join(options.command)}")
     with ExitStack() as cleanup:
         job = _Job(options, cleanup)
+        if options.verbose:
+            job.say(f"starting {options.num_proc} ranks of: {shlex.join(options.command)}")
         for rank in range(options.num_proc):
             job.start(rank, environment)
         return job.wait()

@@ -1,44 +1,67 @@
 """The ranks' output, line by line."""
 
 import os
+import select
 import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-_console = threading.Lock()
 _LONGEST_LINE = 1 << 16
+_MOST_IN_A_PIPE = 1 << 20
+_IDLE = 200  # Milliseconds after which part of a line, such as a prompt, is shown.
 
 
-def write(descriptor: int, data: bytes) -> None:
-    """A reader that has gone, such as `head`, does not end the job."""
-    with _console, suppress(OSError):
-        while data:
-            data = data[os.write(descriptor, data) :]
+class Console:
+    def __init__(self, timestamps: bool) -> None:
+        self._timestamps = timestamps
+        self._lock = threading.Lock()
+        self._open_lines: dict[int, str] = {}  # The label of each descriptor's unfinished line.
+        self.is_over = False
+
+    def show(self, descriptor: int, label: str, lines: list[bytes]) -> None:
+        """A reader that has gone, such as `head`, does not end the job."""
+        prefix = f"{time.ctime() if self._timestamps else ''}{label}".encode()
+        with self._lock, suppress(OSError):
+            unfinished = self._open_lines.pop(descriptor, None)
+            start = b"" if unfinished == label else b"\n" + prefix if unfinished else prefix
+            data = start + prefix.join(lines)
+            if not _is_whole(lines[-1]):
+                self._open_lines[descriptor] = label
+            while data:
+                data = data[os.write(descriptor, data) :]
+
+    def forward(
+        self, source: IO[bytes], descriptor: int, label: str, copy: IO[bytes] | None
+    ) -> None:
+        """Until `source` ends, or the job has; a process that left its group may hold the pipe."""
+        poller = select.poll()
+        poller.register(source, select.POLLIN)
+        rest = b""
+        read_since_over = 0
+        while read_since_over <= _MOST_IN_A_PIPE:
+            was_over = self.is_over
+            is_ready = bool(poller.poll(_IDLE))
+            chunk = os.read(source.fileno(), _LONGEST_LINE) if is_ready else b""
+            if not chunk and (is_ready or was_over):
+                break
+            read_since_over += len(chunk) if was_over else 0
+            if copy is not None:
+                with suppress(OSError):  # A full disk must not stop the rank at its next print.
+                    copy.write(chunk)
+            lines = (rest + chunk).splitlines(keepends=True)
+            holds_back = chunk and not _is_whole(lines[-1]) and len(lines[-1]) < _LONGEST_LINE
+            rest = lines.pop() if holds_back else b""
+            if lines:
+                self.show(descriptor, label, lines)
+        if rest or self._open_lines.get(descriptor) == label:
+            self.show(descriptor, label, [rest + b"\n"])
 
 
-def forward(
-    source: IO[bytes], descriptor: int, label: str, timestamps: bool, copy: IO[bytes] | None
-) -> None:
-    """Until `source` ends. A carriage return ends a line too, so that progress bars move."""
-
-    def show(lines: list[bytes]) -> None:
-        prefix = f"{time.ctime() if timestamps else ''}{label}:".encode()
-        write(descriptor, b"".join(prefix + line for line in lines))
-
-    rest = b""
-    while chunk := os.read(source.fileno(), _LONGEST_LINE):
-        if copy is not None:
-            with suppress(OSError):  # A full disk must not stop the rank at its next print.
-                copy.write(chunk)
-        lines = (rest + chunk).splitlines(keepends=True)
-        rest = b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
-        if len(rest) >= _LONGEST_LINE:
-            lines.append(rest + b"\n")
-            rest = b""
-        show(lines)
-    show([rest + b"\n"] if rest else [])
+def _is_whole(line: bytes) -> bool:
+    """A carriage return ends a line too, so that progress bars move."""
+    return line.endswith((b"\n", b"\r"))
 
 
 def open_copy(files: ExitStack, directory: Path, rank: int, size: int, name: str) -> IO[bytes]:

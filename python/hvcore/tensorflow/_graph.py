@@ -40,22 +40,29 @@ class _Site:
         with tf.init_scope(), tf.device("/CPU:0"):
             self.finished = tf.queue.FIFOQueue(1 << 20, [tf.int64], shapes=[()])
 
-    def begin(self, _: object, *arrays: Any) -> np.int32:
+    def begin(self, _: object, *arrays: Any) -> tuple[np.int32, np.int64]:
+        """Returns how many tickets to dequeue, and its own."""
         with tf.device("/CPU:0"):
             inputs = [tf.constant(a, dtype) for a, dtype in zip(arrays, self._types, strict=True)]
         ticket = next(self._tickets)
-        self._requests[ticket] = self._start(inputs, self._name)
-        threading.Thread(target=self._watch, args=[ticket], daemon=True).start()
-        return np.int32(1)
+        request = self._requests[ticket] = self._start(inputs, self._name)
+        threading.Thread(target=self._watch, args=[ticket, request], daemon=True).start()
+        return np.int32(1), np.int64(ticket)
 
-    def _watch(self, ticket: int) -> None:
+    def _watch(self, ticket: int, request: Request[Any]) -> None:
         with suppress(Error):  # end() raises it.
-            self._requests[ticket].wait()
+            request.wait()
         self.finished.enqueue(ticket)
 
-    def end(self, tickets: Sequence[int]) -> list[Any]:
-        request = self._requests.pop(int(tickets[0]))
-        return [np.int32(0), *(each.numpy() for each in _results_of(request))]
+    def end(self, ticket: int, dequeued: Sequence[int]) -> list[Any]:
+        """Returns how many more tickets to dequeue, and the results.
+
+        A run that failed elsewhere has left its ticket behind. Then this blocks, for once.
+        """
+        request = self._requests.pop(int(ticket))
+        self._requests.pop(int(dequeued[0]), None)
+        is_behind = dequeued[0] < ticket
+        return [np.int32(is_behind), *(each.numpy() for each in _results_of(request))]
 
 
 def _name_in_graph(collective: str) -> str:
@@ -79,9 +86,12 @@ def run(
         site = _Site(start, label or _name_in_graph(collective), [each.dtype for each in inputs])
         # Both Python operations lie between operations on the queue, by their data. So they are
         # not folded, merged or pruned, and each run of the graph follows the last.
-        one = tf.numpy_function(site.begin, [site.finished.size(), *inputs], tf.int32, False)
-        tickets = site.finished.dequeue_many(tf.ensure_shape(one, []))
+        arguments = [site.finished.size(), *inputs]
+        one, ticket = tf.numpy_function(site.begin, arguments, [tf.int32, tf.int64], False)
+        dequeued = site.finished.dequeue_many(tf.ensure_shape(one, []))
         types = [tf.int32, *(each.dtype for each in results)]
-        zero, *outputs = tf.nest.flatten(tf.numpy_function(site.end, [tickets], types, False))
-        site.finished.dequeue_many(tf.ensure_shape(zero, []))
+        more, *outputs = tf.nest.flatten(
+            tf.numpy_function(site.end, [ticket, dequeued], types, False)
+        )
+        site.finished.dequeue_many(tf.ensure_shape(more, []))
         return [tf.ensure_shape(o, spec.shape) for o, spec in zip(outputs, results, strict=True)]

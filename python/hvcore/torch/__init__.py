@@ -2,6 +2,7 @@
 
 from .._horovod import *  # noqa: F403
 from . import elastic as elastic
+from . import mpi_ops as mpi_ops
 from ._compression import Compression as Compression
 from ._differentiable import *  # noqa: F403
 from ._handles import *  # noqa: F403

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import Error
-from .._horovod.world import ProcessSet
+from .._horovod.world import ProcessSet, size
 from ._compression import Compressor
 from ._handles import grouped_allreduce_async_, sparse_allreduce_async, synchronize
 
@@ -35,14 +35,18 @@ class Bundle:
 
 
 class Gradients:
-    def __init__(self, bundles: list[Bundle], rule: Rule, passes_per_step: int) -> None:
+    def __init__(self, rule: Rule, passes_per_step: int) -> None:
         self.passes_per_step = passes_per_step
-        self._bundles = bundles
+        self._bundles: list[Bundle] = []
         self._rule = rule
         self._passes: dict[Tensor, int] = {}
         self._sparse_dims: dict[Tensor, int] = {}
         self._hooked: set[Tensor] = set()
-        self._hook_trained()
+
+    def add(self, bundles: list[Bundle]) -> None:
+        if self._rule.process_set.included() and size() > 1:
+            self._bundles += bundles
+            self._hook_trained()
 
     def is_reducing(self) -> bool:
         return any(bundle.is_sent for bundle in self._bundles)

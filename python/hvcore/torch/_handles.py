@@ -72,6 +72,12 @@ def _lent(tensor: Tensor) -> Any:
     return to_dlpack(tensor)
 
 
+def _with_rows(tensor: Tensor) -> Tensor:
+    if _dense(tensor).dim() == 0:
+        raise CollectiveError("allgather needs rows, and a scalar has none; give it the shape [1]")
+    return tensor.detach()
+
+
 def _stream(tensors: Sequence[Tensor]) -> int:
     if tensors and tensors[0].is_cuda:
         return torch.cuda.current_stream(tensors[0].device).cuda_stream
@@ -212,7 +218,7 @@ def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     comm, label = process_set.communicator(), call_name("allgather", name)
-    own = _dense(tensor).detach()
+    own = _with_rows(tensor)
     return _handle(comm.allgather_async(own, name=label, stream=_stream([own])))
 
 
@@ -220,7 +226,7 @@ def grouped_allgather_async(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     comm, label = process_set.communicator(), call_name("grouped_allgather", name)
-    own = [_dense(each).detach() for each in tensors]
+    own = [_with_rows(each) for each in tensors]
     return _handle(comm.grouped_allgather_async(own, name=label, stream=_stream(own)))
 
 

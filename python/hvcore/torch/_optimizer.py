@@ -15,7 +15,7 @@ from ._compression import Compression, Compressor
 from ._differentiable import grouped_allreduce
 from ._gradients import Bundle, Gradients, Rule
 
-# Both classes go before the user's optimizer class, among the bases of a new one.
+# These classes go before the user's optimizer class, among the bases of a new one.
 _Optimizer = torch.optim.Optimizer if TYPE_CHECKING else object
 
 _live: "weakref.WeakSet[_AveragingGradients]" = weakref.WeakSet()
@@ -29,7 +29,21 @@ def _forget_steps() -> None:
         each._is_synchronized = False
 
 
-class _AveragingGradients(_Optimizer):  # type: ignore[misc,valid-type]
+class _Distributed(_Optimizer):  # type: ignore[misc,valid-type]
+    _name: str
+
+    def __init_subclass__(cls) -> None:
+        if "step" in vars(cls):
+            cls.step.hooked = True  # Or PyTorch would run the hooks here as well as in the base.
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups: list[dict[str, Any]] = self.param_groups
+        super().load_state_dict(state_dict)
+        groups[:] = self.param_groups  # A scheduler may see this list through the plain optimizer.
+        self.param_groups: list[dict[str, Any]] = groups
+
+
+class _AveragingGradients(_Distributed):
     _gradients: Gradients
     _is_synchronized = False
     _step_synchronizes = True
@@ -40,6 +54,12 @@ class _AveragingGradients(_Optimizer):  # type: ignore[misc,valid-type]
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._gradients.passes_per_step = _checked_passes(passes)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        prefix = f"{self._name}noname.{len(self.param_groups) - 1}."
+        added = enumerate(self.param_groups[-1]["params"])
+        self._gradients.add([Bundle(f"{prefix}{index}", [each]) for index, each in added])
 
     def synchronize(self) -> None:
         """Ends the reductions, so that the gradients may be looked at or changed."""
@@ -58,8 +78,10 @@ class _AveragingGradients(_Optimizer):  # type: ignore[misc,valid-type]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         def evaluate() -> Any:
             assert closure is not None
+            self._is_synchronized = False
             loss = closure()
-            self.synchronize()
+            if self._step_synchronizes and not self._is_synchronized:
+                self.synchronize()
             return loss
 
         if closure is None and self._step_synchronizes:
@@ -85,10 +107,9 @@ class _AveragingGradients(_Optimizer):  # type: ignore[misc,valid-type]
         super().zero_grad(*args, **kwargs)
 
 
-class _CombiningUpdates(_Optimizer):  # type: ignore[misc,valid-type]
+class _CombiningUpdates(_Distributed):
     """Each rank takes a step of its own, and Adasum combines those."""
 
-    _name: str
     _rule: Rule
     backward_passes_per_step: int
 
@@ -199,10 +220,11 @@ def DistributedOptimizer(
     made: Any = object.__new__(type(type(optimizer).__name__, bases, {}))
     # A scheduler may have put a step() of its own on the instance, which would hide ours.
     vars(made).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    made._name = prefix
     if combines_updates:
-        made._name, made._rule, made.backward_passes_per_step = prefix, rule, passes
+        made._rule, made.backward_passes_per_step = rule, passes
     else:
-        is_shared = process_set.included() and size() > 1
-        made._gradients = Gradients(bundles if is_shared else [], rule, passes)
+        made._gradients = Gradients(rule, passes)
+        made._gradients.add(bundles)
         _live.add(made)
     return made

@@ -22,9 +22,7 @@ def total(shape=(5, 3), dtype=np.float32):
     return sum(values(rank, shape, dtype) for rank in RANKS)
 
 
-@pytest.mark.parametrize(
-    "dtype", ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]
-)
+@pytest.mark.parametrize("dtype", list("efdbhilBHIL?"))
 @pytest.mark.parametrize("shape", [(), (0, 2), (5, 3), (70_001,)])
 def test_allreduce_in_place(dtype, shape):
     own = np.array(values(RANK, shape, dtype))

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -127,3 +129,21 @@ def test_the_tape_and_broadcast_variables(mode):
     assert_allclose(of_dense, 2 * values(1, SIZE) * MEAN_WEIGHT)
     assert_allclose(tf.convert_to_tensor(of_table), np.full([SIZE, 2], 1 / SIZE))
     assert of_unused is None
+
+
+def test_a_run_that_failed_leaves_no_stale_result():
+    @tf.function
+    def step(value, poison):
+        total = hvd.allreduce(value, name="outlasts a failure")
+        after = tf.numpy_function(lambda x: time.sleep(0.2) or x, [poison], tf.float32, False)
+        return total, tf.debugging.check_numerics(after, "poison")
+
+    step(tf.constant(0.0), tf.constant(0.0))
+    if RANK == 0:
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            step(tf.constant(1.0), tf.constant(np.nan))
+    hvd.barrier()
+    if RANK != 0:
+        step(tf.constant(1.0), tf.constant(0.0))
+    hvd.barrier()
+    assert [step(tf.constant(x), tf.constant(0.0))[0] for x in (2.0, 3.0)] == [2, 3]

@@ -48,3 +48,14 @@ def test_warm_up():
     )
     fit(model, RANK, SIZE, hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2), note)
     assert_allclose(rates, [*np.linspace(0.1 / SIZE, 0.1, 5)[1:], 0.1, 0.1], 1e-6)
+
+
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        model = compiled(0, hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    before = model.get_weights()[0]
+    model.train_on_batch(X[:2] * 1e-3, np.full(2, 1e30 if RANK == 1 else 0))
+    assert_allclose(model.get_weights()[0], before)

@@ -160,3 +160,23 @@ def test_misuse():
     with pytest.raises(AssertionError, match="backward_passes_per_step"):
         model(batch(0)).sum().backward()
     optimizer.step()
+
+
+def test_an_earlier_scheduler_hooks_and_added_groups_work_alike_on_all_ranks():
+    first, added = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    plain = torch.optim.SGD([first], 1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(plain, 0.5)
+    optimizer = hvd.DistributedOptimizer(plain, op=hvd.Sum)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    with pytest.warns(UserWarning, match="lr_scheduler"):
+        scheduler.step()
+    optimizer.add_param_group({"params": [added]})
+    steps = []
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+
+    def closure():
+        (first + added).sum().backward()
+        optimizer.synchronize()
+
+    optimizer.step(closure)
+    assert (first.item(), added.item(), len(steps)) == (-SIZE / 2, -SIZE, 1)

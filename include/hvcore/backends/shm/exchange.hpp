@@ -81,6 +81,7 @@ class exchange {
 
   [[nodiscard, gnu::cold]] std::vector<int> absent() const {
     return team_.ranks_where([&](int rank) {
+      // Only for a report, so any order would do.
       const std::uint32_t posted = box(rank, round_).round.load();
       return posted != round_ && posted != round_ - withdrawn;
     });
@@ -90,6 +91,7 @@ class exchange {
   /// with this one instead of finishing the round alone.
   void withdraw() {
     if (open_) {
+      // It publishes nothing, and the status that follows is ordered after it.
       box(team_.rank(), round_).round.store(round_ - withdrawn);
     }
   }

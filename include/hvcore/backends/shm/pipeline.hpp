@@ -85,7 +85,8 @@ class pipeline {
   void barrier() {
     rank_state& own = team_.state(rank());
     ++chunks_done_;
-    // Nobody waits for this value; it only keeps the two counts together as they wrap.
+    // This keeps the two counts together as they wrap. Release, as a rank that still waits for the
+    // last chunk may read this value in its place.
     own.filled.store(chunks_done_, std::memory_order_release);
     team_.publish(own.consumed, chunks_done_);
     await_all(&rank_state::consumed, chunks_done_);

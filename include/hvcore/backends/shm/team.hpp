@@ -39,6 +39,9 @@ struct alignas(interference_size) mailbox {
   std::array<std::byte, max_message_size> bytes;
 };
 
+/// Atomics here are seq_cst unless a comment says why less will do. Where no comment says why that
+/// much is needed, the path is a rare one and uses only acquire and release.
+///
 /// The start of each rank's part of the region. Only that rank writes it, but for `awaited` and
 /// `ballot`.
 struct rank_state {
@@ -199,6 +202,7 @@ class team {
       std::memcpy(own.notice.data(), record.data(), record.size());
       own.notice_size = static_cast<std::uint32_t>(record.size());
     }
+    // Release, for the notice. As in publish(), the loads of `awaited` must not pass it.
     own.status.store(notice != nullptr ? rank_state::failed : rank_state::left);
     for (int rank = 0; rank < size_; ++rank) {
       wake(rank);
@@ -218,6 +222,7 @@ class team {
 
   /// A rank that left in good order after doing its part is no reason to stop waiting.
   [[nodiscard]] bool is_gone(int rank, rank_predicate needs) const {
+    // The other side of leave(): it must not pass the store to `awaited` in sleep().
     const std::uint32_t status = state(rank).status.load();
     return status == rank_state::failed || (status == rank_state::left && needs(rank));
   }
@@ -272,7 +277,7 @@ class team {
   [[noreturn, gnu::cold]] void raise_loss_of(int rank) const {
     const rank_state& lost = state(rank);
     const int name = name_of(rank);
-    const std::uint32_t status = lost.status.load();
+    const std::uint32_t status = lost.status.load();  // Acquire, for the notice.
     if (status == rank_state::failed) {
       record_reader notice({lost.notice.data(), lost.notice_size});
       read_failure(notice).raise();
@@ -288,7 +293,7 @@ class team {
   std::span<const int> names_;
   region region_;
   std::byte* first_part_ = nullptr;
-  std::atomic<clock::time_point> next_roll_call_{};
+  std::atomic<clock::time_point> next_roll_call_{};  // Relaxed: it only rations system calls.
 };
 
 }  // namespace hvcore::detail::shm
