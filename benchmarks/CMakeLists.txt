@@ -1,3 +1,6 @@
+# Beside the tests they are built only on demand; the linter still compiles them.
+set_directory_properties(PROPERTIES EXCLUDE_FROM_ALL ${HVCORE_BUILD_TESTS})
+
 foreach(benchmark footprint shapes simulation)
   add_executable(${benchmark} ${benchmark}.cpp)
   target_link_libraries(${benchmark} PRIVATE hvcore::hvcore)

@@ -55,8 +55,8 @@ def time_turn(allreduce: Allreduce, tensors: Tensors, calls: int) -> list[float]
 def main(shapes: str, store: str, *names: str) -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-    ranks = int(os.environ["OMPI_COMM_WORLD_SIZE"])
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+    ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["PMI_SIZE"])
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     libraries = {n: by_gloo if n == "gloo" else by_horovod_api(f"{n}.torch") for n in names}
     lines = [line.split() for line in Path(shapes).read_text().splitlines()]
@@ -70,7 +70,7 @@ def main(shapes: str, store: str, *names: str) -> None:
             slower = torch.tensor(times[name], dtype=torch.float64)
             dist.all_reduce(slower, dist.ReduceOp.MAX)
             if rank == 0:
-                print(work, name, float(slower.median()) * 1e6, flush=True)
+                print(f"{work} {name}  {float(slower.median()) * 1e6}", flush=True)
 
 
 if __name__ == "__main__":

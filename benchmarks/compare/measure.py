@@ -46,20 +46,29 @@ def sweep(peer: str, ranks: int, launch: list[str | Path], *ranges: str) -> Iter
         yield from beside_mpi(peer, ranks, [(row[0], row[2], float(row[3])) for row in rows])
 
 
-def beside_frameworks(build: Path, own: list[Figure]) -> Iterator[Figure]:
-    """They run in Python processes of their own, right after hvcore's C++."""
-    programs = build / "peers/horovod/bin"
+def from_python(build: Path, launch: list[str | Path], *libraries: str) -> dict[str, float]:
+    """Times by "work library"."""
     with tempfile.TemporaryDirectory() as directory:
         shapes = Path(directory, "shapes")
         shapes.write_bytes(subprocess.check_output(build / "benchmark/benchmarks/shapes"))
         script = Path(__file__).with_name("frameworks.py")
-        launch: list[str | Path] = [programs / "mpirun", "-n", "2", programs / "python", script]
-        for library, peer in [("horovod", "Horovod 0.28.1"), ("gloo", "torch.distributed Gloo")]:
-            for [line] in rows_of(*launch, shapes, Path(directory, library), library):
-                work, _, time = line.split()
-                for each in own:
-                    if each.work == work and each.contender in ("hvcore", "hvcore fusion_buffer"):
-                        yield each._replace(peer=peer, peer_microseconds=float(time))
+        rows = rows_of(*launch, script, shapes, Path(directory, "store"), *libraries)
+    return {what: float(time) for what, time in rows}
+
+
+def beside_frameworks(build: Path, own: list[Figure]) -> Iterator[Figure]:
+    """Horovod needs a Python of its own. Ranks are not bound, since both peers have threads."""
+    old = build / "peers/horovod/bin"
+    times = from_python(build, [old / "mpirun", "-n", "2", old / "python"], "horovod")
+    unbound = ["mpirun", "--bind-to", "none", "-n", "2"]
+    times |= from_python(build, [*unbound, build / "venv/bin/python"], "gloo", "hvcore")
+    for library, peer in [("horovod", "Horovod 0.28.1"), ("gloo", "torch.distributed Gloo")]:
+        for work in ("8", "ResNet-50"):
+            theirs = times[f"{work} {library}"]
+            yield Figure(peer, 2, work, "hvcore.torch", times[f"{work} hvcore"], theirs)
+            for each in own:
+                if each.work == work and each.contender in ("hvcore", "hvcore fusion_buffer"):
+                    yield each._replace(peer=peer, peer_microseconds=theirs)
 
 
 def one_run(build: Path) -> Iterator[Figure]:
@@ -74,7 +83,7 @@ def one_run(build: Path) -> Iterator[Figure]:
     yield from beside_frameworks(build, own)
     for peer, folder in [("Open MPI 5", "openmpi"), ("MPICH 5", "mpich")]:
         prefix = build / "peers" / folder
-        launch: list[str | Path] = [prefix / "bin/mpirun", "-bind-to", "core", "-n", "2"]
+        launch: list[str | Path] = [prefix / "bin/mpirun", "--bind-to", "core", "-n", "2"]
         yield from sweep(peer, 2, [*launch, prefix / "sweep"], *sizes)
     yielding = "mpirun -n 8 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
     crowded: list[str | Path] = ["taskset", "-c", "0,1", *yielding.split(), programs / "sweep"]
