@@ -73,7 +73,7 @@ def test_ops_factors_and_compression():
 
 def test_movement():
     assert_close(hvd.allgather(values(RANK, RANK)), torch.cat([values(r, r) for r in RANKS]))
-    assert hvd.grouped_allgather([torch.tensor([RANK == 0])])[0].tolist() == [r == 0 for r in RANKS]
+    assert hvd.grouped_allgather([torch.tensor([RANK], dtype=torch.int8)])[0].tolist() == [*RANKS]
     own = values(RANK)
     assert_close(hvd.broadcast(own, 1), values(1))
     assert_close(own, values(RANK))
