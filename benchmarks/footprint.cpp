@@ -83,6 +83,7 @@ void measure_interference(communicator& parent) {
 void measure_growth(communicator& comm, std::size_t tensors) {
   std::vector<float> values(tensors * 16, 1);
   std::vector<std::string> names;
+  names.reserve(tensors);
   for (std::size_t i = 0; i < tensors; ++i) {
     names.push_back("block." + std::to_string(i));
   }

@@ -6,9 +6,9 @@
 #include "support/log_capture.hpp"
 #include "support/ranks.hpp"
 
-namespace tuning {
-
 using namespace test;
+
+namespace {
 
 /// Runs 100 steps in orders of the rank's own, and returns what it has logged.
 std::vector<std::string> log_of_steps(communicator& comm, log_capture& log) {
@@ -32,6 +32,8 @@ std::vector<std::string> log_of_steps(communicator& comm, log_capture& log) {
   return log.lines();
 }
 
+}  // namespace
+
 TEST_CASE("autotuning settles within 100 steps, alike on all ranks, and says what to pin") {
   const std::size_t fixed_chunk = GENERATE(0, 8192);
   log_capture log;  // Each process has its own.
@@ -48,5 +50,3 @@ TEST_CASE("autotuning settles within 100 steps, alike on all ranks, and says wha
              .log_level = hvcore::log_level::info,
              .log = log.sink()});
 }
-
-}  // namespace tuning

@@ -37,7 +37,8 @@ struct transfer_context {
         average_over_joined(settings.average_over_joined),
         sends(ranks),
         receives(ranks),
-        offsets(ranks + 1) {}
+        offsets(ranks + 1),
+        inputs(ranks) {}
 
   [[nodiscard]] const data_path& path_of(const operation& op) const {
     return op.call.header.on_device ? gpu_path : host;
