@@ -12,11 +12,13 @@ if(HVCORE_SANITIZERS OR mebibytes LESS 7000)
   list(APPEND huge_test_properties DISABLED TRUE)
 endif()
 
-# Tests with the label "long", and their programs, are left to .ci/run. This builds those programs.
+# Tests with the label "long" are left to .ci/run, and those with "longest" to scripts/test-longest.
+# These targets build their programs.
 add_custom_target(long_tests)
-function(build_for_long_tests target)
+add_custom_target(longest_tests)
+function(build_for label target)
   set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL TRUE)
-  add_dependencies(long_tests ${target})
+  add_dependencies(${label}_tests ${target})
 endfunction()
 
 add_library(test_support INTERFACE)
@@ -77,7 +79,9 @@ if(TARGET simulation)
   set_target_properties(simulation PROPERTIES EXCLUDE_FROM_ALL FALSE)
   add_timed_test(negotiation.traffic_is_logarithmic COMMAND simulation 256)
 endif()
-add_subdirectory(gpu)
+if(NOT HVCORE_SANITIZERS MATCHES address)
+  add_subdirectory(gpu)
+endif()
 if(NOT HVCORE_SANITIZERS)
   add_subdirectory(docs)
   add_subdirectory(compile_errors)

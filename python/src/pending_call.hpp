@@ -86,7 +86,7 @@ class pending_call {
   }
 
   template <class Each>
-  nb::object to_python(std::vector<Each> all) const {
+  [[nodiscard]] nb::object to_python(std::vector<Each> all) const {
     nb::list converted;
     for (Each& each : all) {
       converted.append(to_python(std::move(each)));

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,9 @@ except (KeyboardInterrupt, hvcore.PeerError) as error:
     print(type(error).__name__)
 """
     command = [HVRUN, "-np", "2", PYTHON, "-c", program]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+    # A shell has its background jobs ignore SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as job:
         while "waiting" not in job.stdout.readline() or "waiting" not in job.stdout.readline():
             assert job.poll() is None
         job.send_signal(signal.SIGINT)

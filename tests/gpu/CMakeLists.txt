@@ -32,14 +32,14 @@ endif()
 function(add_test_under_mpi name ranks program)
   add_timed_test(gpu.conformance.${name}
     COMMAND ${launch_mpi} ${ranks} $<TARGET_FILE:${program}> ${ARGN}
-    PROPERTIES ${properties} LABELS long SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
+    PROPERTIES ${properties} LABELS longest SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
 endfunction()
 
 if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
   foreach(host any hierarchy)
     add_executable(gpu_conformance_${host} conformance_${host}.cu)
     use_gpu_library(gpu_conformance_${host})
-    build_for_long_tests(gpu_conformance_${host})
+    build_for(longest gpu_conformance_${host})
     target_link_libraries(gpu_conformance_${host} PRIVATE every_backend)
   endforeach()
   add_test_under_mpi(nccl_over_mpi.3 3 gpu_conformance_any nccl)
@@ -51,7 +51,7 @@ if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
   if(TARGET hvcore::gloo)
     add_timed_test(gpu.conformance.nccl_over_gloo.2
       COMMAND ${on_hosts} --ranks 00 $<TARGET_FILE:gpu_conformance_any> nccl
-      PROPERTIES ${properties} LABELS long ENVIRONMENT HVCORE_BACKEND=gloo)
+      PROPERTIES ${properties} LABELS longest ENVIRONMENT HVCORE_BACKEND=gloo)
   endif()
 endif()
 
@@ -68,20 +68,20 @@ endif()
 if(TARGET fashion_mnist AND NOT HVCORE_USE_CUDA)
   add_executable(fashion_mnist_cuda ${PROJECT_SOURCE_DIR}/examples/fashion_mnist/main.cu)
   use_gpu_library(fashion_mnist_cuda)
-  build_for_long_tests(fashion_mnist_cuda)
+  build_for(longest fashion_mnist_cuda)
   target_link_libraries(fashion_mnist_cuda PRIVATE fashion_mnist_common)
 endif()
 if(TARGET fashion_mnist)
   add_timed_test(gpu.trainer
     COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/check-trainer on_gpu $<TARGET_FILE:fashion_mnist>
             ${HVCORE_FASHION_MNIST} $<TARGET_FILE:fashion_mnist_cuda>
-    PROPERTIES ${properties} LABELS long)
+    PROPERTIES ${properties} LABELS longest)
 endif()
 
 if(HVCORE_BUILD_BENCHMARKS AND NOT HVCORE_USE_CUDA)
   add_executable(gpu_benchmark ${PROJECT_SOURCE_DIR}/benchmarks/gpu.cu)
   use_gpu_library(gpu_benchmark)
-  build_for_long_tests(gpu_benchmark)
+  build_for(long gpu_benchmark)
 endif()
 if(HVCORE_BUILD_BENCHMARKS)
   add_timed_test(gpu.benchmark_runs COMMAND gpu_benchmark 1 PROPERTIES ${properties} LABELS long)

@@ -7,6 +7,6 @@ catch_discover_tests(host_tests TEST_PREFIX hosts.
 add_executable(fault_test faults/main.cpp)
 target_link_libraries(fault_test PRIVATE test_support hvcore::gloo)
 target_compile_options(fault_test PRIVATE -O1)
-build_for_long_tests(fault_test)
+build_for(long fault_test)
 add_timed_test(hosts.faults COMMAND ${on_hosts} $<TARGET_FILE:fault_test> 1 10
   PROPERTIES ${on_hosts_properties} LABELS long TIMEOUT 300)

@@ -30,7 +30,7 @@ foreach(component IN LISTS missing ITEMS torch)
   list(FILTER headers EXCLUDE REGEX ${component})
 endforeach()
 add_library(headers_alone OBJECT)
-build_for_long_tests(headers_alone)
+build_for(long headers_alone)
 set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(headers_alone PRIVATE -O0)
 target_link_libraries(headers_alone PRIVATE every_backend interop_libraries
@@ -44,7 +44,7 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/hvcore/interop/eigen.hpp
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT CMAKE_BUILD_TYPE)
   add_library(callers OBJECT callers.cpp)
-  build_for_long_tests(callers)
+  build_for(long callers)
   target_link_libraries(callers PRIVATE every_backend)
   target_compile_options(callers PRIVATE -S)
   add_timed_test(package.callers_are_not_cold
