@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include <hvcore/kernels/simd.hpp>
 #include <hvcore/kernels/stripes.hpp>
@@ -28,7 +29,15 @@ struct line_copy {
   template <std::size_t VectorBytes>
   [[gnu::always_inline]] static void run(const line_job& original) {
     const line_job job = original;
-    stripe_walk<4 * cache_line> walk(job.size, 2);
+    stripe_walk<block_size> walk(job.size, 2);
+    // A loop of its own for the plain copy, which the choices in move() would slow by a quarter.
+    if (job.when == reuse::soon && job.rewritten == nullptr) {
+      for (; !walk.is_over(); walk.advance()) {
+        walk.fetch_ahead(job.from);
+        walk.fetch_ahead(job.to);
+        copy<VectorBytes, block_size>(job.to, job.from, walk.offset());
+      }
+    }
     for (; !walk.is_over(); walk.advance()) {
       walk.fetch_ahead(job.from);
       if (job.when == reuse::soon) {
@@ -37,26 +46,35 @@ struct line_copy {
       if (job.given != nullptr) {
         walk.fetch_ahead(job.given);
       }
-      move<VectorBytes>(job, walk.offset(), walk.offset() + 4 * cache_line);
+      move<VectorBytes>(job, walk.offset(), walk.offset() + block_size);
     }
     move<VectorBytes>(job, walk.end(), job.size);
   }
 
  private:
+  static constexpr std::size_t block_size = 4 * cache_line;
+
+  template <std::size_t VectorBytes, std::size_t Bytes>
+  [[gnu::always_inline]] static void copy(std::byte* to, const std::byte* from,
+                                          std::size_t offset) {
+#pragma GCC unroll 16
+    for (std::size_t at = 0; at < Bytes; at += VectorBytes) {
+      simd<unsigned char, VectorBytes> values;
+      std::memcpy(&values, from + offset + at, VectorBytes);
+      std::memcpy(to + offset + at, &values, VectorBytes);
+    }
+  }
+
   template <std::size_t VectorBytes>
   [[gnu::always_inline]] static void move(const line_job& job, std::size_t first, std::size_t end) {
-    using line = simd_block<unsigned char, VectorBytes, cache_line / VectorBytes>;
     for (std::size_t offset = first; offset < end; offset += cache_line) {
-      line values;
       if (job.when == reuse::never) {
         stream<VectorBytes>(job.to + offset, job.from + offset);
       } else {
-        values.template load<unsigned char>(job.from + offset);
-        values.template store<unsigned char>({&job.to, 1}, offset);
+        copy<VectorBytes, cache_line>(job.to, job.from, offset);
       }
       if (job.given != nullptr) {
-        values.template load<unsigned char>(job.given + offset);
-        values.template store<unsigned char>({&job.rewritten, 1}, offset);
+        copy<VectorBytes, cache_line>(job.rewritten, job.given, offset);
       } else if (job.rewritten != nullptr) {
         job.rewritten[offset] = std::byte{0};
       }

@@ -56,6 +56,19 @@ struct reduce_job {
   std::size_t count;
 };
 
+/// A list of arrays whose start a loop can keep in registers, instead of reading it for each block.
+template <class Pointer>
+struct peeled_list {
+  explicit peeled_list(std::span<const Pointer> all)
+      : first(all.front()),
+        second(all.size() > 1 ? all[1] : nullptr),
+        rest(all.subspan(all.size() > 1 ? 2 : 1)) {}
+
+  Pointer first;
+  Pointer second;  ///< Null if there is only one.
+  std::span<const Pointer> rest;
+};
+
 /// Any reduction of floating-point elements, and those of integers that need no scaling.
 template <class T>
 struct vector_reduction {
@@ -103,18 +116,48 @@ struct vector_reduction {
     bool scales_before, divides, reciprocal_is_exact, scales_after;
   };
 
-  /// Returns how many elements it has done.
+  /// Returns how many elements it has done. Instructions count here, although memory is slower:
+  /// a core that has just woken its wide vector units runs at a fraction of its speed.
   template <class Block>
   [[gnu::always_inline]] static std::size_t sum_long_blocks(const reduce_job& job,
                                                             const factors& scale) {
     stripe_walk<Block::size * sizeof(T)> walk(job.count * sizeof(T), job.inputs.size());
+    const peeled_list inputs(job.inputs);
+    const peeled_list outputs(job.outputs);
+    const bool scales_total = scale.divides || scale.scales_after;
     for (; !walk.is_over(); walk.advance()) {
-      for (const std::byte* const input : job.inputs) {
-        walk.fetch_ahead(input);
+      Block total;
+      walk.fetch_ahead(inputs.first);
+      load(total, inputs.first + walk.offset(), scale);
+      if (inputs.second != nullptr) [[likely]] {
+        add(total, inputs.second, walk, scale);
       }
-      reduce_block<Block>(job, reduce_op::sum, walk.offset(), scale);
+      if (!inputs.rest.empty()) [[unlikely]] {
+        for (const std::byte* const input : inputs.rest) {
+          add(total, input, walk, scale);
+        }
+      }
+      if (scales_total) [[unlikely]] {
+        finish(total, scale);
+      }
+      total.template store<T>({&outputs.first, 1}, walk.offset());
+      if (outputs.second != nullptr) [[likely]] {
+        total.template store<T>({&outputs.second, 1}, walk.offset());
+      }
+      if (!outputs.rest.empty()) [[unlikely]] {
+        total.template store<T>(outputs.rest, walk.offset());
+      }
     }
     return walk.end() / sizeof(T);
+  }
+
+  template <class Block, class Walk>
+  [[gnu::always_inline]] static void add(Block& total, const std::byte* input, const Walk& walk,
+                                         const factors& scale) {
+    Block next;
+    walk.fetch_ahead(input);
+    load(next, input + walk.offset(), scale);
+    combine(reduce_op::sum, total, next);
   }
 
   /// Its branches go the same way for every block; they cost less than a copy of the loop for each
@@ -138,7 +181,7 @@ struct vector_reduction {
                                           [[maybe_unused]] const factors& scale) {
     block.template load<T>(from);
     if constexpr (floating_element<T>) {
-      if (scale.scales_before) {
+      if (scale.scales_before) [[unlikely]] {
         block.multiply_unfused(scale.before);
       }
     }

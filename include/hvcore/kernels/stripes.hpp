@@ -31,6 +31,7 @@ class stripe_walk {
     const int halvings = (is_long ? 1 : 0) + (is_very_long ? 1 : 0);
     stripe_ = (size / BlockBytes >> halvings) * BlockBytes;
     end_ = stripe_ << halvings;
+    lead_ = lead_at_depth();
   }
 
   [[nodiscard]] bool is_over() const { return depth_ == stripe_; }
@@ -44,22 +45,27 @@ class stripe_walk {
     if (offset_ >= end_) {
       depth_ += BlockBytes;
       offset_ = depth_;
+      lead_ = lead_at_depth();
     }
   }
 
-  /// Never past the stripe: the lines that follow an array may be in use on another core.
   [[gnu::always_inline]] void fetch_ahead(const std::byte* array) const {
-    if (depth_ + fetch_lead < stripe_) {
+    const std::byte* const ahead = array + offset_ + lead_;
 #pragma GCC unroll 4
-      for (std::size_t line = 0; line < BlockBytes; line += cache_line) {
-        __builtin_prefetch(array + offset_ + fetch_lead + line);
-      }
+    for (std::size_t line = 0; line < BlockBytes; line += cache_line) {
+      __builtin_prefetch(ahead + line);
     }
   }
 
  private:
+  /// Never past the stripe: the lines that follow an array may be in use on another core.
+  [[nodiscard]] std::size_t lead_at_depth() const {
+    return depth_ + fetch_lead < stripe_ ? fetch_lead : 0;
+  }
+
   std::size_t stripe_;
   std::size_t end_;
+  std::size_t lead_;
   std::size_t depth_ = 0;  // Into each stripe.
   std::size_t offset_ = 0;
 };
