@@ -102,5 +102,5 @@ int main() {
   ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe)
   ::mallopt(M_TRIM_THRESHOLD, 1 << 30);   // NOLINT(concurrency-mt-unsafe)
   torch::set_num_threads(1);
-  return benchmark::run_main([] { return compare(60, 100) && compare(4, 300); });
+  return benchmark::run_main([] { return compare(60, 200) && compare(4, 300); });
 }

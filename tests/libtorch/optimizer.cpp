@@ -11,22 +11,40 @@ TEST_CASE("ranks on shares of a batch match one on the whole") {
   const std::string name = GENERATE("SGD", "Adam", "Adagrad");
   const bool sharded = GENERATE(false, true);
   const std::size_t passes = GENERATE(1, 2);
-  CAPTURE(size, name, sharded, passes);
+  const bool overlaps = GENERATE(true, false);
+  CAPTURE(size, name, sharded, passes, overlaps);
   run_torch_ranks(size, [&](communicator& comm) {
     trainee whole(0, nullptr, name);
     train(whole.model, *whole.optimizer, 0, 1, {passes});
 
     trainee own(comm.rank(), &comm, name);
-    hvcore::distributed_optimizer optimizer(comm, *own.optimizer, own.model,
-                                            {.passes_per_step = passes, .sharded = sharded});
+    hvcore::distributed_optimizer optimizer(
+        comm, *own.optimizer, own.model,
+        {.passes_per_step = passes, .sharded = sharded, .overlap = overlaps});
     train(own.model, optimizer, comm.rank(), comm.size(), {passes});
     expect_alike(own.model, whole.model, 1e-9);
     expect(!own.model.never->weight.grad().defined());
-    expect(sharded || comm.stats().mapped_tensors != 0);
+    expect(sharded || !overlaps || comm.stats().mapped_tensors != 0);
 
     const torch::Tensor bits = own.model.twice->weight.detach().unsqueeze(0);
     const torch::Tensor all = hvcore::to_torch(comm.allgather(hvcore::view_of(bits)));
     expect(all.eq(bits).all().item<bool>());
+  });
+}
+
+TEST_CASE("without overlap, grad() is reduced where it lies unless somebody else holds it") {
+  run_torch_ranks(2, [](communicator& comm) {
+    nn::Linear layer(3, 1);
+    torch::optim::SGD sgd(layer->parameters(), 0.1);
+    hvcore::distributed_optimizer optimizer(comm, sgd, *layer, {.overlap = false});
+    (layer(torch::ones({1, 3})).sum() * (2 * comm.rank() + 1)).backward();
+    const void* const address = layer->weight.grad().data_ptr();
+    const torch::Tensor held = layer->bias.grad().detach();
+    optimizer.synchronize();
+    expect(layer->weight.grad().data_ptr() == address);
+    expect(layer->weight.grad().eq(2).all().item<bool>());
+    expect_equal(layer->bias.grad().item<int>(), 2);
+    expect_equal(held.item<int>(), 2 * comm.rank() + 1);
   });
 }
 
@@ -39,8 +57,9 @@ TEST_CASE("clipping matches LibTorch's") {
           [&] { norms.push_back(nn::utils::clip_grad_norm_(whole.model.parameters(), 0.1)); });
 
     trainee own(0, &comm, "SGD");
-    hvcore::distributed_optimizer optimizer(comm, *own.optimizer, own.model,
-                                            {.max_norm = 0.1, .sharded = sharded});
+    hvcore::distributed_optimizer optimizer(
+        comm, *own.optimizer, own.model,
+        {.max_norm = 0.1, .sharded = sharded, .overlap = comm.rank() != 1});
     auto wanted = norms.begin();
     train(own.model, optimizer, comm.rank(), comm.size(), {}, [&] {
       expect(*wanted > 0.1 && std::abs(optimizer.synchronize().value_or(0) - *wanted) < 1e-4);

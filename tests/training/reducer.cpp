@@ -191,6 +191,29 @@ TEST_CASE("ranks need not agree on overlap") {
   });
 }
 
+TEST_CASE("a gradient may lie in the caller's memory, on some ranks and in some steps") {
+  const bool sharded = GENERATE(false, true);
+  run_ranks(2, [&](communicator& comm) {
+    std::vector<float> weight(10'000);
+    reducer gradients(comm, {{"weight", tensor_view(weight)}},
+                      {.passes_per_step = 2, .max_norm = 100, .sharded = sharded});
+    for (int step = 0; step < 3; ++step) {
+      std::vector<float> own(weight.size(), 4);
+      if (step == comm.rank()) {
+        gradients.mark_ready(0, tensor_view(own));
+        expect_error<hvcore::usage_error>([&] { gradients.mark_ready(0); }, {"two places"});
+        expect_error<hvcore::usage_error>(
+            [&] { gradients.mark_ready(0, tensor_view(own.data(), 3)); }, {"10000 float32"});
+      } else if (step == 2) {
+        add_to(gradients.gradient(0), 2);
+        gradients.mark_ready(0);
+      }
+      expect_equal(gradients.step(descend).value_or(0), 200.0);
+      expect_all(weight, -1 - step);
+    }
+  });
+}
+
 TEST_CASE("a rank that runs out of data can join") {
   run_ranks(2, [](communicator& comm) {
     std::vector<float> value(100);

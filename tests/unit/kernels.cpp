@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -108,6 +109,29 @@ TEMPLATE_TEST_CASE("reductions match scalar code on every instruction set", "", 
   if constexpr (hvcore::floating_element<TestType>) {
     check_reduction<TestType>({.divisor = 4}, count);
     check_reduction<TestType>({.divisor = 3, .prescale = 0.3, .postscale = 1.7}, count);
+  }
+}
+
+TEST_CASE("a sum takes any number of inputs and outputs") {
+  const std::size_t input_count = GENERATE(1, 2, 3, 5);
+  const std::size_t output_count = GENERATE(1, 2, 3, 5);
+  constexpr std::size_t count = 9'001;
+  std::vector<std::vector<int>> inputs(input_count, std::vector<int>(count));
+  std::vector<int> wanted(count);
+  std::vector<const std::byte*> from;
+  for (std::vector<int>& input : inputs) {
+    std::iota(input.begin(), input.end(), static_cast<int>(from.size() * count));
+    std::ranges::transform(input, wanted, wanted.begin(), std::plus());
+    from.push_back(reinterpret_cast<const std::byte*>(input.data()));
+  }
+  for (const instruction_set set : available_sets()) {
+    std::vector<std::vector<int>> outputs(output_count, std::vector<int>(count));
+    std::vector<std::byte*> to(output_count);
+    std::ranges::transform(outputs, to.begin(), [](auto& output) {
+      return reinterpret_cast<std::byte*>(output.data());
+    });
+    hvcore::detail::reduce_with<int>(set, {{}, from, to, count});
+    CHECK(std::ranges::count(outputs, wanted) == std::ssize(outputs));
   }
 }
 

@@ -83,24 +83,18 @@ class gradient_reducer {
   /// parameters has been marked. For a frozen parameter it does nothing.
   void mark_ready(std::size_t index) {
     check_index(index);
-    if (parameters_[index].frozen) {
-      return;
+    if (!parameters_[index].frozen) {
+      mark(index, gradient(index));
     }
-    const std::lock_guard lock(mutex_);
-    is_finished_ = false;
-    const std::size_t passes = options_.passes_per_step;
-    if (passes != 0 && slots_[index].marks == passes) {
-      detail::refuse_parameter(parameters_[index],
-                               {"got a gradient in more than ", passes,
-                                " backward pass(es) of one step, which is passes_per_step"});
-    }
-    ++slots_[index].marks;
-    slot& shared = slots_[originals_[index]];
-    if (++shared.all_marks == passes * shared.sharers) {
-      has_complete_gradient_ = true;
-      if (options_.overlap == true) {
-        send(originals_[index]);
-      }
+  }
+
+  /// For a gradient that lies in the caller's memory in this step, and is reduced and clipped
+  /// there. That is quicker than copying it to gradient(). It has the layout of that.
+  void mark_ready(std::size_t index, const any_view& elsewhere) {
+    check_index(index);
+    if (!parameters_[index].frozen) {
+      check_can_stand_in(index, elsewhere);
+      mark(index, gradient(index).rebind(elsewhere.data(), gradient(index).extents()));
     }
   }
 
@@ -169,7 +163,7 @@ class gradient_reducer {
     const std::optional<double> norm = is_finished_ ? norm_ : finish();
     for (const std::size_t index : trained_) {
       if (was_used(index)) {
-        update(index, own(parameters_[index].value, index), own(gradient(index), index));
+        update(index, own(parameters_[index].value, index), own(slots_[index].present, index));
         start_gathering(index);
       }
     }
@@ -188,6 +182,7 @@ class gradient_reducer {
     std::size_t sharers = 0;
     bool is_sent = false;
     any_view gradient;
+    any_view present;  ///< Where the gradient lies in this step.
     call_name gradient_name;
     call_name value_name;
   };
@@ -265,6 +260,40 @@ class gradient_reducer {
     return slots_[originals_[index]];
   }
 
+  void check_can_stand_in(std::size_t index, const any_view& given) const {
+    const any_view& wanted = gradient(index);
+    if (given.element().type != wanted.element().type || given.size() != wanted.size() ||
+        given.on_device() != wanted.on_device() || !given.is_contiguous()) {
+      detail::refuse_parameter(
+          parameters_[index],
+          {"needs a contiguous gradient of ", wanted.size(), " ", to_string(wanted.element()),
+           " in ", detail::space_name(wanted.on_device())});
+    }
+  }
+
+  void mark(std::size_t index, const any_view& present) {
+    const std::lock_guard lock(mutex_);
+    is_finished_ = false;
+    const std::size_t passes = options_.passes_per_step;
+    if (passes != 0 && slots_[index].marks == passes) {
+      detail::refuse_parameter(parameters_[index],
+                               {"got a gradient in more than ", passes,
+                                " backward pass(es) of one step, which is passes_per_step"});
+    }
+    slot& shared = slots_[originals_[index]];
+    if (shared.all_marks != 0 && shared.present.data() != present.data()) {
+      detail::refuse_parameter(parameters_[index], {"has gradients in two places in one step"});
+    }
+    ++slots_[index].marks;
+    shared.present = present;
+    if (++shared.all_marks == passes * shared.sharers) {
+      has_complete_gradient_ = true;
+      if (options_.overlap == true) {
+        send(originals_[index]);
+      }
+    }
+  }
+
   static any_view flat(const any_view& whole) { return whole.rebind(whole.data(), whole.size()); }
 
   [[nodiscard]] any_view own(const any_view& whole, std::size_t index) const {
@@ -279,6 +308,7 @@ class gradient_reducer {
     for (const std::size_t index : trained_) {
       users_[index] = is_marked(index) ? 1 : 0;
       if (!is_marked(index)) {
+        slots_[index].present = gradient(index);
         arithmetic_.zero(
             {static_cast<std::byte*>(gradient(index).data()), gradient(index).size_bytes()});
       }
@@ -313,10 +343,10 @@ class gradient_reducer {
     requests_.push_back(
         scatters
             ? comm_.reducescatter_async(
-                  flat(ready.gradient), own(ready.gradient, index),
+                  flat(ready.present), own(ready.present, index),
                   {ready.gradient_name, how.op, how.prescale, how.postscale, how.stream})
-            : comm_.allreduce_async(ready.gradient, {ready.gradient_name, how.op, how.prescale,
-                                                     how.postscale, how.compression, how.stream}));
+            : comm_.allreduce_async(ready.present, {ready.gradient_name, how.op, how.prescale,
+                                                    how.postscale, how.compression, how.stream}));
     ready.is_sent = true;
   }
 
@@ -342,7 +372,7 @@ class gradient_reducer {
     std::vector<any_view> parts;
     parts.reserve(trained_.size());
     for (const std::size_t index : trained_) {
-      parts.push_back(own(gradient(index), index));
+      parts.push_back(own(slots_[index].present, index));
     }
     double squared = arithmetic_.squared_norm(parts);
     if (options_.sharded) {

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -175,3 +177,13 @@ def test_shutdown_and_init_again():
         hvd.allreduce(values(0))
     hvd.init(process_sets="dynamic")
     assert hvd.allgather_object(hvd.rank()) == list(RANKS)
+
+
+def test_timeline(tmp_path):
+    path = hvd.broadcast_object(tmp_path / "trace.json")
+    hvd.start_timeline(path, mark_cycles=True)
+    hvd.allreduce(values(RANK), name="traced")
+    hvd.stop_timeline()
+    hvd.allreduce(values(RANK), name="after")
+    events = json.dumps(json.loads(path.read_text()))
+    assert "allreduce.traced" in events and "allreduce.after" not in events

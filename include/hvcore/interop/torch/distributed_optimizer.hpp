@@ -138,7 +138,8 @@ class distributed_optimizer {
     const void* address = nullptr;
     torch::Tensor bucket{};  ///< Its gradient in the fusion buffer.
     std::size_t passes = 0;
-    std::optional<detail::libtorch::sent_gradient> sent{};
+    std::optional<detail::libtorch::sent_gradient> sent{};  ///< Or due to be, without overlap.
+    torch::Tensor lent{};  ///< grad(), while it is reduced where it lies.
   };
 
   /// Passes add up in grad(), and only their sum goes to the reducer.
@@ -227,13 +228,15 @@ class distributed_optimizer {
                                   " backward pass(es) of one step, which is passes_per_step"});
     }
     if (each.value.grad().defined() && ++each.passes == passes_per_step_) {
-      send(index);
+      if (reducer_.options().overlap == true) {
+        send_copy(index);
+      }
       each.sent.emplace(each.value.grad());
     }
   }
 
   /// A copy goes, so that nothing which the application does to grad() races with the reduction.
-  void send(std::size_t index) {
+  void send_copy(std::size_t index) {
     const torch::NoGradGuard outside_the_graph;
     entry& each = entries_[index];
     torch::Tensor& gradient = each.value.mutable_grad();
@@ -242,6 +245,28 @@ class distributed_optimizer {
     }
     each.bucket.copy_(gradient.to_dense());
     reducer_.mark_ready(index);
+    each.lent.reset();  // From a step that failed.
+  }
+
+  /// For the end of a step, when the application cannot touch grad() before the result is there.
+  void send_at_end(std::size_t index) {
+    entry& each = entries_[index];
+    const torch::Tensor& gradient = each.value.grad();
+    if (can_be_lent(gradient, each.value)) {
+      reducer_.mark_ready(index, view_of(detail::libtorch::in_memory_order(gradient)));
+      each.lent = gradient;
+    } else {
+      send_copy(index);
+    }
+  }
+
+  /// Whether it is laid out as the value is, and nobody else would see it change.
+  static bool can_be_lent(const torch::Tensor& gradient, const torch::Tensor& value) {
+    const bool is_plain = gradient.is_cpu() && gradient.layout() == torch::kStrided &&
+                          !gradient.requires_grad() && !gradient.is_neg();
+    return is_plain && gradient.dtype() == value.dtype() && gradient.sizes() == value.sizes() &&
+           gradient.strides() == value.strides() && gradient.use_count() == 1 &&
+           gradient.storage().use_count() == 1;
   }
 
   void forget_passes() {
@@ -274,18 +299,24 @@ class distributed_optimizer {
   void finish() {
     const entry* changed = nullptr;
     for (std::size_t index = 0; index < entries_.size(); ++index) {
-      const entry& each = entries_[index];
-      if (each.sent) {
-        changed = each.sent->is_still(each.value.grad()) ? changed : &each;
-      } else if (each.is_trained && each.value.grad().defined()) {
-        send(index);  // One that was set by hand, or only zeroed, counts too.
+      entry& each = entries_[index];
+      const bool has_gone = each.sent && reducer_.options().overlap == true;
+      if (each.sent && !each.sent->is_still(each.value.grad())) {
+        changed = &each;
+      }
+      each.sent.reset();
+      if (!has_gone && each.is_trained && each.value.grad().defined()) {
+        send_at_end(index);  // One that was set by hand, or only zeroed, counts too.
       }
     }
     forget_passes();
     norm_ = reducer_.finish();
     for (std::size_t index = 0; index < entries_.size(); ++index) {
-      if (reducer_.was_used(index)) {
-        entries_[index].value.mutable_grad() = entries_[index].bucket.detach();
+      entry& each = entries_[index];
+      const bool has_result = each.lent.defined() && each.lent.is_same(each.value.grad());
+      each.lent.reset();
+      if (reducer_.was_used(index) && !has_result) {
+        each.value.mutable_grad() = each.bucket.detach();
       }
     }
     is_synchronized_ = true;
