@@ -48,6 +48,26 @@ TEST_CASE("without overlap, grad() is reduced where it lies unless somebody else
   });
 }
 
+TEST_CASE("a step that throws halfway can be discarded, and borrowed memory is left alone") {
+  const bool overlaps = GENERATE(false, true);
+  run_torch_ranks(2, [&](communicator& comm) {
+    nn::Linear layer(3, 1);
+    torch::optim::SGD sgd(layer->parameters(), 0.1);
+    hvcore::distributed_optimizer optimizer(comm, sgd, *layer, {.overlap = overlaps});
+    layer->weight.sum().backward();
+    layer->bias.mutable_grad() = torch::ones({7});
+    expect_error<c10::Error>([&] { optimizer.step(); }, {"shape"});
+    optimizer.zero_grad();
+
+    auto borrowed = static_cast<float>(2 * comm.rank());
+    layer->weight.sum().backward();
+    layer->bias.mutable_grad() = torch::from_blob(&borrowed, {1});
+    optimizer.step();
+    expect_equal(layer->bias.grad().item<int>(), 1);
+    expect_equal(static_cast<int>(borrowed), 2 * comm.rank());
+  });
+}
+
 TEST_CASE("clipping matches LibTorch's") {
   const bool sharded = GENERATE(false, true);
   run_torch_ranks(3, [&](communicator& comm) {

@@ -214,6 +214,34 @@ TEST_CASE("a gradient may lie in the caller's memory, on some ranks and in some 
   });
 }
 
+TEST_CASE("the caller's memory is checked, holds the result, and is not read by discard()") {
+  run_ranks(2, [](communicator& comm) {
+    using hvcore::usage_error;
+    std::vector<float> values(12);
+    reducer gradients(
+        comm, {{"a", tensor_view(values.data(), {2, 3})}, {"b", tensor_view(&values[6], 6)}},
+        {.overlap = false});
+    std::vector<float> own(12, 2);
+    const auto mark = [&](std::size_t index, any_view view) {
+      return [&gradients, index, view] { gradients.mark_ready(index, view); };
+    };
+    expect_error<usage_error>(mark(0, tensor_view(own.data(), {3, 2})), {"'a'", "extents"});
+    expect_error<usage_error>(mark(0, tensor_view<float>(nullptr, 6)), {"'a'"});
+    gradients.mark_ready(0, tensor_view(&own[3], 6));
+    expect_error<usage_error>(mark(1, tensor_view(own.data(), 6)), {"'b'", "overlaps", "'a'"});
+    expect_error<usage_error>(mark(1, tensor_view(&own[6], 6)), {"'b'", "overlaps", "'a'"});
+    own[3] = static_cast<float>(comm.rank());
+    gradients.discard();
+    expect_equal(own[3], static_cast<float>(comm.rank()));
+
+    if (comm.rank() == 0) {
+      gradients.mark_ready(1, tensor_view(&own[6], 6));
+    }
+    gradients.finish();
+    expect_equal(gradients.result(1).view<float>()[0], 1.0F);
+  });
+}
+
 TEST_CASE("a rank that runs out of data can join") {
   run_ranks(2, [](communicator& comm) {
     std::vector<float> value(100);

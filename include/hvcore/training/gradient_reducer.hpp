@@ -4,6 +4,8 @@
 #include <cmath>
 #include <concepts>
 #include <cstddef>
+#include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -88,8 +90,9 @@ class gradient_reducer {
     }
   }
 
-  /// For a gradient that lies in the caller's memory in this step, and is reduced and clipped
-  /// there. That is quicker than copying it to gradient(). It has the layout of that.
+  /// For a gradient that lies in the caller's memory in this step, laid out as gradient() is. It is
+  /// reduced and clipped there, which is quicker than copying it. The memory must last until
+  /// step(), discard() or zero_gradients() returns, or else outlive the reducer.
   void mark_ready(std::size_t index, const any_view& elsewhere) {
     check_index(index);
     if (!parameters_[index].frozen) {
@@ -97,6 +100,10 @@ class gradient_reducer {
       mark(index, gradient(index).rebind(elsewhere.data(), gradient(index).extents()));
     }
   }
+
+  /// Where finish() has left the reduced gradient: in what this rank gave to mark_ready(), if it
+  /// gave anything, and otherwise in gradient().
+  [[nodiscard]] const any_view& result(std::size_t index) const { return slot_of(index).present; }
 
   /// In this step, on this rank.
   [[nodiscard]] bool is_marked(std::size_t index) const {
@@ -150,8 +157,9 @@ class gradient_reducer {
     }
     is_finished_ = false;
     arithmetic_.zero({buffer_.data(), buffer_.used()});
+    forget_marks();
     for (slot& each : slots_) {
-      each.marks = each.all_marks = 0;
+      each.present = each.gradient;
     }
   }
 
@@ -163,7 +171,7 @@ class gradient_reducer {
     const std::optional<double> norm = is_finished_ ? norm_ : finish();
     for (const std::size_t index : trained_) {
       if (was_used(index)) {
-        update(index, own(parameters_[index].value, index), own(slots_[index].present, index));
+        update(index, own(parameters_[index].value, index), own(result(index), index));
         start_gathering(index);
       }
     }
@@ -241,6 +249,7 @@ class gradient_reducer {
     for (const std::size_t index : trained_) {
       slot& each = slots_[index];
       each.gradient = buffer_.allocate_like(parameters_[index].value);
+      each.present = each.gradient;
       each.gradient_name = options_.name + " gradient/" + parameters_[index].name;
       each.value_name = options_.name + " value/" + parameters_[index].name;
     }
@@ -262,13 +271,29 @@ class gradient_reducer {
 
   void check_can_stand_in(std::size_t index, const any_view& given) const {
     const any_view& wanted = gradient(index);
-    if (given.element().type != wanted.element().type || given.size() != wanted.size() ||
-        given.on_device() != wanted.on_device() || !given.is_contiguous()) {
+    const bool fits =
+        given.element().type == wanted.element().type && given.on_device() == wanted.on_device() &&
+        given.is_contiguous() &&
+        (given.extents() == wanted.extents() || given.extents() == flat(wanted).extents());
+    if (!fits || (given.data() == nullptr && given.size() != 0)) {
       detail::refuse_parameter(
           parameters_[index],
           {"needs a contiguous gradient of ", wanted.size(), " ", to_string(wanted.element()),
-           " in ", detail::space_name(wanted.on_device())});
+           " in ", detail::space_name(wanted.on_device()), ", with its own extents or flat"});
     }
+  }
+
+  /// Memory that two gradients shared would be reduced twice.
+  void record_lent(std::size_t index, const any_view& given) {
+    const auto* const first = static_cast<const std::byte*>(given.data());
+    const std::byte* const end = first + given.size_bytes();
+    const auto next = lent_.upper_bound(first);
+    if (next != lent_.end() && std::less<const void*>()(result(next->second).data(), end)) {
+      detail::refuse_parameter(parameters_[index],
+                               {"has a gradient that overlaps that of ",
+                                detail::in_quotes(parameters_[next->second].name)});
+    }
+    lent_.emplace(end, index);
   }
 
   void mark(std::size_t index, const any_view& present) {
@@ -283,6 +308,9 @@ class gradient_reducer {
     slot& shared = slots_[originals_[index]];
     if (shared.all_marks != 0 && shared.present.data() != present.data()) {
       detail::refuse_parameter(parameters_[index], {"has gradients in two places in one step"});
+    }
+    if (shared.all_marks == 0 && present.data() != shared.gradient.data() && present.size() != 0) {
+      record_lent(index, present);
     }
     ++slots_[index].marks;
     shared.present = present;
@@ -303,11 +331,19 @@ class gradient_reducer {
     return options_.sharded ? whole.rebind(first, part.count) : whole;
   }
 
-  void end_step(outcome own) {
-    has_complete_gradient_ = false;
+  void forget_marks() {
+    for (slot& each : slots_) {
+      each.marks = each.all_marks = 0;
+      each.is_sent = false;
+    }
+    lent_.clear();
+  }
+
+  void send_the_rest(outcome own) {
     for (const std::size_t index : trained_) {
       users_[index] = is_marked(index) ? 1 : 0;
-      if (!is_marked(index)) {
+      // An exception that leads to discard() may have taken the caller's memory with it.
+      if (!is_marked(index) || (own == outcome::discarded && !slots_[index].is_sent)) {
         slots_[index].present = gradient(index);
         arithmetic_.zero(
             {static_cast<std::byte*>(gradient(index).data()), gradient(index).size_bytes()});
@@ -316,10 +352,17 @@ class gradient_reducer {
         send(index);
       }
     }
-    for (slot& each : slots_) {
-      each.marks = each.all_marks = 0;
-      each.is_sent = false;
+  }
+
+  void end_step(outcome own) {
+    has_complete_gradient_ = false;
+    try {
+      send_the_rest(own);
+    } catch (...) {
+      forget_marks();
+      throw;
     }
+    forget_marks();
     float& finishers = users_[size()];
     float& discarders = users_[size() + 1];
     finishers = own == outcome::finished ? 1 : 0;
@@ -372,7 +415,7 @@ class gradient_reducer {
     std::vector<any_view> parts;
     parts.reserve(trained_.size());
     for (const std::size_t index : trained_) {
-      parts.push_back(own(slots_[index].present, index));
+      parts.push_back(own(result(index), index));
     }
     double squared = arithmetic_.squared_norm(parts);
     if (options_.sharded) {
@@ -395,7 +438,8 @@ class gradient_reducer {
 
   std::mutex mutex_;  // Between calls of mark_ready().
   std::vector<slot> slots_;
-  bool has_complete_gradient_ = false;  // In this step; it may have been sent.
+  std::map<const std::byte*, std::size_t> lent_;  // Whose gradient ends where, outside `buffer_`.
+  bool has_complete_gradient_ = false;            // In this step; it may have been sent.
   bool is_finished_ = false;
   std::optional<double> norm_;
   std::vector<float> users_;       // How many ranks marked each, finished and discarded.

@@ -19,9 +19,9 @@
 
 namespace hvcore {
 
-/// Makes any LibTorch optimizer data-parallel: call step() and zero_grad() on this instead. Each
-/// gradient is reduced while the backward pass goes on. The communicator and the optimizer must
-/// outlive it. Neither copyable nor movable, since hooks refer to it.
+/// Makes any LibTorch optimizer data-parallel: call step() and zero_grad() on this instead. With
+/// overlap, each gradient is reduced while the backward pass goes on. The communicator and the
+/// optimizer must outlive it. Neither copyable nor movable, since hooks refer to it.
 template <class Backend>
 class distributed_optimizer {
  public:
@@ -89,8 +89,10 @@ class distributed_optimizer {
 
   /// If gradients are being reduced it discards them, and then all ranks must do that.
   void zero_grad(bool set_to_none = true) {
-    const bool has_sent =
-        std::ranges::any_of(entries_, [](const entry& each) { return each.sent.has_value(); });
+    bool has_sent = false;
+    for (std::size_t index = 0; index < entries_.size(); ++index) {
+      has_sent = has_sent || entries_[index].sent || reducer_.is_marked(index);
+    }
     forget_passes();
     if (has_sent) {
       reducer_.discard();
@@ -98,6 +100,7 @@ class distributed_optimizer {
     is_synchronized_ = false;
     const torch::NoGradGuard outside_the_graph;
     for (entry& each : entries_) {
+      each.lent.reset();
       torch::Tensor& gradient = each.value.mutable_grad();
       if (each.is_optimized && gradient.defined()) {
         gradient = set_to_none ? torch::Tensor() : gradient.detach().zero_();
@@ -253,8 +256,8 @@ class distributed_optimizer {
     entry& each = entries_[index];
     const torch::Tensor& gradient = each.value.grad();
     if (can_be_lent(gradient, each.value)) {
-      reducer_.mark_ready(index, view_of(detail::libtorch::in_memory_order(gradient)));
       each.lent = gradient;
+      reducer_.mark_ready(index, view_of(detail::libtorch::in_memory_order(gradient)));
     } else {
       send_copy(index);
     }
@@ -264,9 +267,12 @@ class distributed_optimizer {
   static bool can_be_lent(const torch::Tensor& gradient, const torch::Tensor& value) {
     const bool is_plain = gradient.is_cpu() && gradient.layout() == torch::kStrided &&
                           !gradient.requires_grad() && !gradient.is_neg();
-    return is_plain && gradient.dtype() == value.dtype() && gradient.sizes() == value.sizes() &&
-           gradient.strides() == value.strides() && gradient.use_count() == 1 &&
-           gradient.storage().use_count() == 1;
+    if (!is_plain || gradient.dtype() != value.dtype() || gradient.sizes() != value.sizes() ||
+        gradient.strides() != value.strides()) {
+      return false;
+    }
+    const bool owns_its_memory = gradient.storage().resizable();  // from_blob()'s does not.
+    return owns_its_memory && gradient.use_count() == 1 && gradient.storage().use_count() == 1;
   }
 
   void forget_passes() {
@@ -300,12 +306,11 @@ class distributed_optimizer {
     const entry* changed = nullptr;
     for (std::size_t index = 0; index < entries_.size(); ++index) {
       entry& each = entries_[index];
-      const bool has_gone = each.sent && reducer_.options().overlap == true;
       if (each.sent && !each.sent->is_still(each.value.grad())) {
         changed = &each;
       }
-      each.sent.reset();
-      if (!has_gone && each.is_trained && each.value.grad().defined()) {
+      if (!reducer_.is_marked(index) && each.is_trained && each.value.grad().defined()) {
+        each.sent.reset();   // It holds the tensor too.
         send_at_end(index);  // One that was set by hand, or only zeroed, counts too.
       }
     }
@@ -328,6 +333,7 @@ class distributed_optimizer {
   }
 
   void end_step() {
+    std::ranges::for_each(shards_, &shard::drop_gradient);
     reducer_.gather_values();
     is_synchronized_ = false;
   }

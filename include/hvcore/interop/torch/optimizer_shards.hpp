@@ -110,6 +110,9 @@ class optimizer_shard {
         whole_.grad().defined() ? slice_of(whole_.grad(), part_).detach() : torch::Tensor();
   }
 
+  /// The slice's gradient would keep the whole one's memory through the next backward pass.
+  void drop_gradient() { slice_.mutable_grad().reset(); }
+
  private:
   void replace(const torch::Tensor& from, const torch::Tensor& to) {
     for (torch::optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
