@@ -1,6 +1,6 @@
 """A small allreduce and a ResNet-50 step from PyTorch, through each library that is named.
 
-usage: mpirun -n 2 python frameworks.py SHAPES_FILE STORE_FILE {horovod,gloo,hvcore}...
+usage: mpirun -n 2 python frameworks.py SHAPES_FILE STORE_FILE {horovod,gloo,hvcore,numpy}...
 Libraries take turns. Prints a line for each work and library: their names, and the median time of
 the slower rank in microseconds.
 """
@@ -36,6 +36,23 @@ def by_horovod_api(module: str) -> Allreduce:
     return allreduce
 
 
+def by_numpy() -> Allreduce:
+    """hvcore's own interface, on NumPy's views of the tensors."""
+    comm = importlib.import_module("hvcore").Communicator()
+
+    def allreduce(tensors: Tensors) -> None:
+        for request in [comm.allreduce_async(each.numpy(), name=n) for n, each in tensors.items()]:
+            request.wait()
+
+    return allreduce
+
+
+def library(name: str) -> Allreduce:
+    if name == "gloo":
+        return by_gloo
+    return by_numpy() if name == "numpy" else by_horovod_api(f"{name}.torch")
+
+
 def time_turn(allreduce: Allreduce, tensors: Tensors, calls: int) -> list[float]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     times = []
@@ -58,7 +75,7 @@ def main(shapes: str, store: str, *names: str) -> None:
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
     ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["PMI_SIZE"])
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-    libraries = {n: by_gloo if n == "gloo" else by_horovod_api(f"{n}.torch") for n in names}
+    libraries = {name: library(name) for name in names}
     lines = [line.split() for line in Path(shapes).read_text().splitlines()]
     resnet = {name: torch.empty([int(n) for n in extents]) for name, *extents in reversed(lines)}
     for work, tensors, calls in [("8", {"x": torch.empty(2)}, 40), ("ResNet-50", resnet, 2)]:

@@ -61,11 +61,12 @@ def beside_frameworks(build: Path, own: list[Figure]) -> Iterator[Figure]:
     old = build / "peers/horovod/bin"
     times = from_python(build, [old / "mpirun", "-n", "2", old / "python"], "horovod")
     unbound = ["mpirun", "--bind-to", "none", "-n", "2"]
-    times |= from_python(build, [*unbound, build / "venv/bin/python"], "gloo", "hvcore")
+    times |= from_python(build, [*unbound, build / "venv/bin/python"], "gloo", "hvcore", "numpy")
     for library, peer in [("horovod", "Horovod 0.28.1"), ("gloo", "torch.distributed Gloo")]:
         for work in ("8", "ResNet-50"):
             theirs = times[f"{work} {library}"]
             yield Figure(peer, 2, work, "hvcore.torch", times[f"{work} hvcore"], theirs)
+            yield Figure(peer, 2, work, "hvcore from NumPy", times[f"{work} numpy"], theirs)
             for each in own:
                 if each.work == work and each.contender in ("hvcore", "hvcore fusion_buffer"):
                     yield each._replace(peer=peer, peer_microseconds=theirs)
