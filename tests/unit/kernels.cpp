@@ -159,7 +159,9 @@ TEST_CASE("a bfloat16 sum keeps every NaN and infinity") {
 TEST_CASE("a walk in stripes visits each block once, and leaves only a few") {
   const std::size_t size = GENERATE(0, 255, 256, (32 << 10) + 300, (1 << 20) + 1000);
   std::vector<int> visits(size / 256);
-  hvcore::detail::stripe_walk<256> walk(size, GENERATE(1, 2, 3, 8));
+  const std::size_t arrays = GENERATE(1, 2, 3, 8);
+  const bool is_plain = GENERATE(false, true);
+  hvcore::detail::stripe_walk<256> walk(size, arrays, is_plain);
   for (; !walk.is_over(); walk.advance()) {
     ++visits.at(walk.offset() / 256);
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include <hvcore/kernels/processor.hpp>
 #include <hvcore/kernels/simd.hpp>
 #include <hvcore/kernels/stripes.hpp>
 #include <hvcore/support/buffer.hpp>
@@ -110,15 +111,10 @@ struct line_copy {
 }
 
 /// `wanted`, if stores to `to` can bypass the caches to advantage.
-inline reuse possible_reuse([[maybe_unused]] reuse wanted, [[maybe_unused]] const std::byte* to) {
-#if defined(__x86_64__)
+inline reuse possible_reuse(reuse wanted, const std::byte* to) {
   // Among stores to another core's lines, streaming ones are five times slower on Intel's Xeons.
-  if (wanted == reuse::never && __builtin_cpu_is("amd") &&
-      reinterpret_cast<std::uintptr_t>(to) % 16 == 0) {
-    return reuse::never;
-  }
-#endif
-  return reuse::soon;
+  const bool can_stream = is_amd_processor() && reinterpret_cast<std::uintptr_t>(to) % 16 == 0;
+  return can_stream ? wanted : reuse::soon;
 }
 
 /// Starts to take lines out of other cores' caches, so that a later write need not wait for that.

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include <hvcore/kernels/processor.hpp>
 #include <hvcore/support/buffer.hpp>
 
 namespace hvcore::detail {
@@ -21,13 +22,15 @@ inline void fetch_start(const std::byte* array, std::size_t size) {
 ///
 /// Kernels wait for cache lines, so their speed is the number of lines under way. A processor
 /// follows each stream only a short way ahead and loses it at every page, but it follows many.
+/// AMD's are the exception: they do best when left to follow one stream, by up to a third.
 template <std::size_t BlockBytes>
 class stripe_walk {
  public:
-  /// `arrays` of `size` bytes are read side by side.
-  stripe_walk(std::size_t size, std::size_t arrays) {
-    const bool is_long = size >= (32 << 10) && arrays <= 4;
-    const bool is_very_long = size >= (1 << 20) && arrays <= 2;
+  /// `arrays` of `size` bytes are read side by side. A plain walk has one stripe and no lead.
+  stripe_walk(std::size_t size, std::size_t arrays, bool is_plain = is_amd_processor())
+      : full_lead_(is_plain ? 0 : fetch_lead) {
+    const bool is_long = !is_plain && size >= (32 << 10) && arrays <= 4;
+    const bool is_very_long = is_long && size >= (1 << 20) && arrays <= 2;
     const int halvings = (is_long ? 1 : 0) + (is_very_long ? 1 : 0);
     stripe_ = (size / BlockBytes >> halvings) * BlockBytes;
     end_ = stripe_ << halvings;
@@ -60,9 +63,10 @@ class stripe_walk {
  private:
   /// Never past the stripe: the lines that follow an array may be in use on another core.
   [[nodiscard]] std::size_t lead_at_depth() const {
-    return depth_ + fetch_lead < stripe_ ? fetch_lead : 0;
+    return depth_ + fetch_lead < stripe_ ? full_lead_ : 0;
   }
 
+  std::size_t full_lead_;
   std::size_t stripe_;
   std::size_t end_;
   std::size_t lead_;
