@@ -26,6 +26,11 @@ struct line_job {
   const std::byte* given = nullptr;  ///< What to write there; null for nothing in particular.
 };
 
+#if defined(__NVCC__)
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress unrecognized_gcc_pragma
+#endif
+
 struct line_copy {
   template <std::size_t VectorBytes>
   [[gnu::always_inline]] static void run(const line_job& original) {
@@ -100,6 +105,10 @@ struct line_copy {
 #endif
   }
 };
+
+#if defined(__NVCC__)
+#pragma nv_diagnostic pop
+#endif
 
 [[gnu::noinline]] inline void run_line_job(const line_job& job) {
   run_vectorised<line_copy>(best_instruction_set(), job);

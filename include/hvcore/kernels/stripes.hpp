@@ -18,6 +18,11 @@ inline void fetch_start(const std::byte* array, std::size_t size) {
   }
 }
 
+#if defined(__NVCC__)
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress unrecognized_gcc_pragma
+#endif
+
 /// Visits the blocks of an array by turns from a few equal stripes, and fetches ahead in each.
 ///
 /// Kernels wait for cache lines, so their speed is the number of lines under way. A processor
@@ -73,5 +78,9 @@ class stripe_walk {
   std::size_t depth_ = 0;  // Into each stripe.
   std::size_t offset_ = 0;
 };
+
+#if defined(__NVCC__)
+#pragma nv_diagnostic pop
+#endif
 
 }  // namespace hvcore::detail

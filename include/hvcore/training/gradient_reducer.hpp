@@ -275,7 +275,7 @@ class gradient_reducer {
         given.element().type == wanted.element().type && given.on_device() == wanted.on_device() &&
         given.is_contiguous() &&
         (given.extents() == wanted.extents() || given.extents() == flat(wanted).extents());
-    if (!fits || (given.data() == nullptr && given.size() != 0)) {
+    if (!fits || (given.data() == nullptr && !given.empty())) {
       detail::refuse_parameter(
           parameters_[index],
           {"needs a contiguous gradient of ", wanted.size(), " ", to_string(wanted.element()),
@@ -309,14 +309,14 @@ class gradient_reducer {
     if (shared.all_marks != 0 && shared.present.data() != present.data()) {
       detail::refuse_parameter(parameters_[index], {"has gradients in two places in one step"});
     }
-    if (shared.all_marks == 0 && present.data() != shared.gradient.data() && present.size() != 0) {
+    if (shared.all_marks == 0 && present.data() != shared.gradient.data() && !present.empty()) {
       record_lent(index, present);
     }
     ++slots_[index].marks;
     shared.present = present;
     if (++shared.all_marks == passes * shared.sharers) {
       has_complete_gradient_ = true;
-      if (options_.overlap == true) {
+      if (options_.overlap.value_or(false)) {
         send(originals_[index]);
       }
     }

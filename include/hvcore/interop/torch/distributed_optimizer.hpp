@@ -231,7 +231,7 @@ class distributed_optimizer {
                                   " backward pass(es) of one step, which is passes_per_step"});
     }
     if (each.value.grad().defined() && ++each.passes == passes_per_step_) {
-      if (reducer_.options().overlap == true) {
+      if (reducer_.options().overlap.value_or(false)) {
         send_copy(index);
       }
       each.sent.emplace(each.value.grad());
