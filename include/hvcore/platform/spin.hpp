@@ -23,6 +23,11 @@ inline void cpu_relax() {
 /// for.
 inline constexpr int brief_polls = 32;
 
+/// Whether this thread's last sleep was ended by another rank from the same core. The kernel may
+/// keep two threads there although a core is idle, and each would then poll in the other's way.
+/// Always yielding is no cure: any busy thread could take the core for milliseconds.
+inline thread_local bool woke_beside_rank = false;
+
 struct spin_policy {
   /// Longer than a sleeping thread takes to wake, or two ranks would put each other to sleep in
   /// turn for ever.
@@ -47,6 +52,9 @@ bool spin_until(const spin_policy& policy, Done&& done) {
       } else {
         cpu_relax();
       }
+    }
+    if (woke_beside_rank && !policy.yields) {
+      ::sched_yield();
     }
     const clock::time_point now = clock::now();
     if (deadline == clock::time_point{}) {

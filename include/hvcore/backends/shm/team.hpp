@@ -2,6 +2,8 @@
 // another waits for that, and how it learns that the signal will never come.
 #pragma once
 
+#include <sched.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -18,6 +20,7 @@
 #include <hvcore/platform/cpu_set.hpp>
 #include <hvcore/platform/futex.hpp>
 #include <hvcore/platform/process.hpp>
+#include <hvcore/platform/spin.hpp>
 #include <hvcore/support/function_ref.hpp>
 
 namespace hvcore::detail::shm {
@@ -42,14 +45,15 @@ struct alignas(interference_size) mailbox {
 /// Atomics here are seq_cst unless a comment says why less will do. Where no comment says why that
 /// much is needed, the path is a rare one and uses only acquire and release.
 ///
-/// The start of each rank's part of the region. Only that rank writes it, but for `awaited` and
-/// `ballot`.
+/// The start of each rank's part of the region. Only that rank writes it, but for `awaited`,
+/// `waker_core` and `ballot`.
 struct rank_state {
   enum status_code : std::uint8_t { present, left, failed };
 
   /// 0 while the rank is awake; otherwise 1 + the rank that should wake it, or `anyone`.
   alignas(interference_size) futex_word awaited;
   static constexpr std::uint32_t anyone = ~std::uint32_t{0};
+  std::atomic<int> waker_core;  ///< Negative if unknown. Relaxed: it only guides polling.
 
   alignas(interference_size) counter filled;    ///< Chunks it has put in its slots.
   alignas(interference_size) counter consumed;  ///< Chunks it has dealt with in the others' slots.
@@ -138,6 +142,7 @@ class team {
     for (int rank = 0; rank < size_; ++rank) {
       const std::uint32_t awaited = state(rank).awaited.load();
       if (awaited == static_cast<std::uint32_t>(rank_) + 1 || awaited == rank_state::anyone) {
+        state(rank).waker_core.store(::sched_getcpu(), std::memory_order_relaxed);
         wake(rank);
       }
     }
@@ -157,9 +162,13 @@ class team {
                            rank_predicate needs) {
     futex_word& awaited = state(rank_).awaited;
     const std::uint32_t wish = rank < 0 ? rank_state::anyone : static_cast<std::uint32_t>(rank) + 1;
+    std::atomic<int>& waker_core = state(rank_).waker_core;
+    waker_core.store(-1, std::memory_order_relaxed);
     awaited.store(wish);
     if ((rank < 0 || needs(rank)) && !ready() && !anyone_is_gone(needs)) {
       futex_wait(awaited, wish, std::chrono::duration_cast<std::chrono::nanoseconds>(limit));
+      const int core = waker_core.load(std::memory_order_relaxed);
+      woke_beside_rank = core >= 0 && core == ::sched_getcpu();
     }
     awaited.store(0, std::memory_order_relaxed);  // A waker that misses this only wastes a call.
 
