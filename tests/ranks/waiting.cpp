@@ -1,6 +1,7 @@
 #include <sched.h>
 
 #include <chrono>
+#include <stop_token>
 #include <thread>
 
 #include "support/ranks.hpp"
@@ -39,5 +40,21 @@ TEST_CASE("a waiting rank notices when the rank that wakes it has come to share 
       has_noticed = has_noticed || hvcore::detail::woke_beside_rank;
     }
     expect(comm.rank() == 1 || has_noticed == shares);
+  });
+}
+
+TEST_CASE("such a rank offers its core as it polls, but stops once a busy thread has taken it") {
+  run_ranks(1, [](communicator&) {
+    bind_to_allowed_core(0);
+    const std::jthread busy([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+      }
+    });
+    hvcore::detail::woke_beside_rank = true;
+    const auto has_stopped = [] { return !hvcore::detail::woke_beside_rank; };
+    using hvcore::detail::spin_until;
+    expect(
+        !spin_until({.budget = std::chrono::milliseconds(50), .makes_room = false}, has_stopped));
+    expect(spin_until({.budget = std::chrono::seconds(20)}, has_stopped));
   });
 }

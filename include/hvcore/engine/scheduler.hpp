@@ -172,8 +172,8 @@ class scheduler : private completion_handler {
 
   void drive(const goal& aim) {
     // The background thread may share a core with the computation that it is meant to overlap.
-    const spin_policy spin =
-        aim.call != nullptr ? watch_.spin_ : spin_policy{.budget = std::chrono::microseconds(10)};
+    const spin_policy in_background{.budget = std::chrono::microseconds(10), .makes_room = false};
+    const spin_policy spin = aim.call != nullptr ? watch_.spin_ : in_background;
     while (!is_reached(aim)) {
       const bool once = aim.once && !ending_.has_begun();  // Else it is to see a round through.
       if (once && !advance(aim)) {

@@ -25,8 +25,7 @@ inline constexpr int brief_polls = 32;
 
 /// Whether this thread's last sleep was ended by another rank from the same core. The kernel may
 /// keep two threads there although a core is idle, and each would then poll in the other's way.
-/// Always yielding is no cure: any busy thread could take the core for milliseconds.
-inline thread_local bool woke_beside_rank = false;
+[[gnu::visibility("default")]] inline thread_local bool woke_beside_rank = false;
 
 struct spin_policy {
   /// Longer than a sleeping thread takes to wake, or two ranks would put each other to sleep in
@@ -35,7 +34,18 @@ struct spin_policy {
 
   /// Whether to offer the core between polls, because the awaited rank may need it.
   bool yields = false;
+
+  /// Whether to offer it now and then while `woke_beside_rank` holds.
+  bool makes_room = true;
 };
+
+/// Offers the core, and stops such offers if it was long in coming back: any busy thread can take
+/// it for milliseconds, where a rank answers at once.
+[[gnu::cold]] inline void make_room_for_rank() {
+  const clock::time_point start = clock::now();
+  ::sched_yield();
+  woke_beside_rank = clock::now() - start < spin_policy().budget;
+}
 
 /// Polls `done` until it holds or the budget is spent, and returns whether it held.
 template <class Done>
@@ -53,8 +63,8 @@ bool spin_until(const spin_policy& policy, Done&& done) {
         cpu_relax();
       }
     }
-    if (woke_beside_rank && !policy.yields) {
-      ::sched_yield();
+    if (policy.makes_room && !policy.yields && woke_beside_rank) {
+      make_room_for_rank();
     }
     const clock::time_point now = clock::now();
     if (deadline == clock::time_point{}) {
