@@ -17,6 +17,7 @@ option(HVCORE_INSTALL "Generate the install rules" ${PROJECT_IS_TOP_LEVEL})
 set(HVCORE_COMPONENTS "" CACHE STRING "Components that must be available, such as mpi")
 
 include(GNUInstallDirs)
+include(cmake/hvcoreCompiled.cmake)
 include(cmake/hvcoreComponents.cmake)
 
 find_package(Threads REQUIRED)
@@ -26,7 +27,8 @@ add_library(hvcore::hvcore ALIAS hvcore)
 target_compile_features(hvcore INTERFACE cxx_std_20)
 target_link_libraries(hvcore INTERFACE Threads::Threads)
 if(NOT PROJECT_IS_TOP_LEVEL)
-  set(hvcore_system SYSTEM)  # As when installed: the consumer's warnings are not for our headers.
+  # The consumer's warnings are not meant for hvcore's headers. An installed package does the same.
+  set(hvcore_system SYSTEM)
 endif()
 target_include_directories(hvcore ${hvcore_system} INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -48,6 +50,10 @@ endif()
 if(HVCORE_BUILD_TESTS OR HVCORE_BUILD_EXAMPLES OR HVCORE_BUILD_BENCHMARKS)
   include(cmake/development.cmake)
 endif()
+
+# This call follows the development settings, so that the library gets their flags and components.
+hvcore_provide_compiled()
+
 if(HVCORE_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()

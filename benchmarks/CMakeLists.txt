@@ -1,30 +1,33 @@
-# Beside the tests they are built only on demand; the linter still compiles them.
+# HVCORE_USE_COMPILED selects the mode that is measured. A build that has the tests too builds the
+# benchmarks only on demand.
 set_directory_properties(PROPERTIES EXCLUDE_FROM_ALL ${HVCORE_BUILD_TESTS})
 
 foreach(benchmark footprint shapes simulation)
   add_executable(${benchmark} ${benchmark}.cpp)
-  target_link_libraries(${benchmark} PRIVATE hvcore::hvcore)
+  target_link_libraries(${benchmark} PRIVATE core)
 endforeach()
 
-# These take turns with MPI's own collectives.
+# These benchmarks alternate between hvcore's collectives and MPI's.
 if(TARGET hvcore::mpi)
-  foreach(benchmark sweep step arithmetic)
+  foreach(benchmark sweep step arithmetic async_start)
     add_executable(${benchmark} ${benchmark}.cpp)
-    target_link_libraries(${benchmark} PRIVATE hvcore::mpi)
+    target_link_libraries(${benchmark} PRIVATE core hvcore::mpi)
   endforeach()
   if(HVCORE_USE_TORCH)
     add_executable(convnet_benchmark convnet.cpp)
     target_include_directories(convnet_benchmark PRIVATE ${PROJECT_SOURCE_DIR}/examples)
-    target_link_libraries(convnet_benchmark PRIVATE hvcore::mpi libtorch)
+    target_link_libraries(convnet_benchmark PRIVATE core hvcore::mpi libtorch)
   endif()
   if(TARGET hvcore::gloo)
-    add_executable(hosts hosts.cpp)
-    target_link_libraries(hosts PRIVATE every_backend)
+    foreach(benchmark hosts hosts_sweep)
+      add_executable(${benchmark} ${benchmark}.cpp)
+      target_link_libraries(${benchmark} PRIVATE core every_backend)
+    endforeach()
   endif()
 endif()
 
 if(HVCORE_USE_CUDA)
   add_executable(gpu_benchmark gpu.cu)
-  target_link_libraries(gpu_benchmark PRIVATE hvcore::nccl)
+  target_link_libraries(gpu_benchmark PRIVATE core hvcore::nccl)
   target_include_directories(gpu_benchmark PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 endif()

@@ -1,4 +1,4 @@
-// What half types, averaging and scaling cost, beside a float sum of as many bytes.
+// Measures the cost of half types, averaging and scaling, relative to a float sum of the same size.
 // usage: mpirun -n RANKS arithmetic
 
 #include <algorithm>
@@ -14,7 +14,8 @@ namespace {
 
 using communicator = hvcore::communicator<hvcore::shm_backend>;
 
-/// Every rank has the same small whole numbers, so `growth` times them is exact in any type.
+/// Returns an allreduce to time, whose result must be `growth` times its input. Every rank gives
+/// the same small whole numbers, so that result is exact in every type.
 template <class T>
 benchmark::contender on(communicator& comm, std::span<std::byte> memory,
                         const hvcore::allreduce_options& options, int growth) {

@@ -1,5 +1,5 @@
-// Training steps of the convolutional example, a thread for each rank, on random images: with no
-// communication at all, with one MPI_Allreduce for each parameter, and with hvcore.
+// Measures training steps of the convolutional example on random images, with one thread in each
+// rank. It compares no communication, one MPI_Allreduce for each parameter, and hvcore.
 // usage: mpirun -n RANKS convnet_benchmark
 
 #include <malloc.h>
@@ -15,7 +15,7 @@
 
 namespace {
 
-constexpr int steps_a_call = 3;  // Independent copies do not wait for each other between them.
+constexpr int steps_a_call = 3;  // Independent copies do not synchronize between these steps.
 
 class replica {
  public:
@@ -97,8 +97,8 @@ bool compare(int images_a_rank, int turns) {
 }  // namespace
 
 int main() {
-  // Otherwise glibc returns the activations' pages in some steps and not in others, by the chance
-  // of what lies behind them, and that outweighs all that is measured here.
+  // By default, glibc returns the activations' pages to the kernel in some steps and not in others,
+  // depending on the layout of the heap. That noise would outweigh what is measured here.
   ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe)
   ::mallopt(M_TRIM_THRESHOLD, 1 << 30);   // NOLINT(concurrency-mt-unsafe)
   torch::set_num_threads(1);

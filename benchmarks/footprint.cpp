@@ -1,5 +1,5 @@
-// What a communicator takes from its host: processor time while idle and while waiting, memory,
-// and how both grow with the number of tensors.
+// Measures the processor time that a communicator takes while idle and while waiting, its memory,
+// and how time and memory grow with the number of tensors.
 
 #include <sys/resource.h>
 
@@ -25,7 +25,7 @@ double cpu_seconds() {
   return static_cast<double>(used.tv_sec) + static_cast<double>(used.tv_nsec) * 1e-9;
 }
 
-/// The most memory that this process has had resident, shared memory included.
+/// Returns the peak resident memory of this process, including shared memory.
 double peak_mebibytes() {
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
@@ -49,7 +49,7 @@ double percent_of_a_core(Activity activity) {
 }
 
 void measure_time(communicator& comm) {
-  comm.barrier_async().wait();  // Starts the background thread.
+  comm.barrier_async().wait();  // This starts the progress thread.
   report(comm, "idle for 5 s", percent_of_a_core([] { std::this_thread::sleep_for(5s); }),
          "% of a core");
   const auto wait_for_rank_zero = [&] {
@@ -59,7 +59,7 @@ void measure_time(communicator& comm) {
   report(comm, "waiting 3 s for a late rank", percent_of_a_core(wait_for_rank_zero), "% of a core");
 }
 
-/// The parent makes only blocking calls, so it has no thread of its own.
+/// The parent makes only blocking calls, so it has no progress thread.
 void measure_interference(communicator& parent) {
   const auto time_loop = [] {
     const auto start = std::chrono::steady_clock::now();

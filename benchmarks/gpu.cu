@@ -1,5 +1,5 @@
-// hvcore's kernels beside the GPU's own copies, and its host time beside a bare ncclAllReduce. The
-// kernels are not public, so this reaches into hvcore::detail.
+// Measures hvcore's kernels beside the GPU's own copies, and its host time beside a bare
+// ncclAllReduce. The kernels are not public, so this program uses hvcore::detail.
 // usage: gpu_benchmark [MEBIBYTES]
 
 #include <algorithm>
@@ -18,7 +18,7 @@ namespace {
 namespace cuda = hvcore::detail::cuda;
 using action = std::function<void()>;
 
-/// Median seconds of each contender, taking turns. `after` runs outside the clock.
+/// Returns the median seconds of each contender. They take turns, and `after` is not timed.
 std::vector<double> race(
     const std::vector<action>& contenders, int turns, const action& after = [] {}) {
   std::vector<std::vector<double>> times(contenders.size());
@@ -48,7 +48,7 @@ class workbench {
   }
   void finish() const { cuda::check(cudaStreamSynchronize(stream()), "finish"); }
 
-  /// Seconds for each of the contenders, which only queue work, until the GPU has done it.
+  /// Each contender only queues work. Returns the seconds until the GPU has finished that work.
   [[nodiscard]] std::vector<double> time_on_gpu(const std::vector<action>& queuers) const {
     std::vector<action> contenders(queuers.size());
     for (std::size_t index = 0; index < queuers.size(); ++index) {
@@ -78,8 +78,8 @@ void compare_bandwidth(const workbench& bench, std::size_t size) {
     batch.add({from, to + skew, size});
     batch.flush();
   };
-  const cuda::place_list two(2,
-                             [&](std::size_t i) { return static_cast<std::ptrdiff_t>(i * size); });
+  const cuda::offset_list two(2,
+                              [&](std::size_t i) { return static_cast<std::ptrdiff_t>(i * size); });
   const std::vector<double> times =
       bench.time_on_gpu({[&] { cuda::copy_async(to, from, size, bench.stream()); },
                          [&] { gather(0); }, [&] { gather(4); },
@@ -124,7 +124,7 @@ void compare_gathers(const workbench& bench) {
       runs.size(), times[0] * 1e6, times[1] * 1e6, times[0] / times[1]);
 }
 
-/// An NCCL communicator of the same ranks, used without hvcore.
+/// Holds an NCCL communicator of the same ranks, which is used without hvcore.
 class bare_nccl {
  public:
   template <class Communicator>
@@ -161,8 +161,8 @@ class bare_nccl {
   ncclComm_t comm_ = nullptr;
 };
 
-/// NCCL skips most of its work for one rank, which leaves hvcore's own. Two may have to share a
-/// GPU, which changes what the GPU does but not what the host does to queue it.
+/// With one rank, NCCL skips most of its work, so the time is mostly hvcore's. Two ranks may have
+/// to share a GPU, which changes the GPU's work but not the host's work to queue it.
 void compare_host_time(const hvcore::communicator<hvcore::shm_backend>& world, int turns) {
   test::let_nccl_share_gpus(world.rank(), world.size());
   hvcore::communicator<hvcore::nccl_backend<>> comm;

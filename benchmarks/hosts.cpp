@@ -1,5 +1,5 @@
-// A ResNet-50 step between hosts, beside flat MPI and the most that their links allow.
-// usage: mpirun ... hosts INTERFACE GIGABITS_A_SECOND
+// Measures a ResNet-50 step between hosts, beside flat MPI and the bound that the network sets.
+// usage: mpirun ... hosts INTERFACE GIGABITS_A_SECOND [TURNS]
 
 #include <algorithm>
 #include <cstdio>
@@ -9,17 +9,12 @@
 #include <utility>
 #include <vector>
 
-#include <hvcore/backends/gloo.hpp>
-#include <hvcore/backends/hierarchical.hpp>
-
+#include "between_hosts.hpp"
 #include "replay.hpp"
 
 namespace {
 
-template <class Cross>
-using hierarchy = hvcore::hierarchical_backend<hvcore::shm_backend, Cross>;
-
-/// By this host, headers and acknowledgements included.
+/// Returns the bytes that this host has sent, including headers and acknowledgements.
 double bytes_sent_on(const std::string& interface) {
   double count = 0;
   if (!(std::ifstream("/sys/class/net/" + interface + "/statistics/tx_bytes") >> count)) {
@@ -28,7 +23,7 @@ double bytes_sent_on(const std::string& interface) {
   return count;
 }
 
-/// The most that any host sends in one step.
+/// Returns the most bytes that any host sends in one step.
 double bytes_on_link(const benchmark::contender& one, const std::string& interface) {
   one.prepare();
   const double before = bytes_sent_on(interface);
@@ -40,21 +35,28 @@ double bytes_on_link(const benchmark::contender& one, const std::string& interfa
   return sent;
 }
 
-bool compare(const std::string& interface, double gigabits) {
-  hvcore::communicator<hierarchy<hvcore::mpi_backend>> over_mpi;
-  const hvcore::network_group group{
-      .rank = over_mpi.rank(),
-      .size = over_mpi.size(),
-      .allgather = [&](const std::string& own) { return over_mpi.allgather_bytes(own); },
-      .interface = interface};
-  hvcore::communicator over_gloo{hierarchy<hvcore::gloo_backend>(hvcore::gloo_backend(group))};
-  hvcore::communicator flat_gloo{hvcore::gloo_backend(group)};
+/// Adds a contender with compression::int8, and the bound of docs/api.md. `Compression` is a
+/// parameter because scripts/compare-revision also builds this file against revisions without it.
+template <class Communicator, class Compression = hvcore::compression>
+void add_int8(std::vector<benchmark::contender>& contenders, benchmark::replay& step,
+              Communicator& comm, const std::string& name) {
+  if constexpr (requires { Compression::int8; }) {
+    contenders.push_back(step.compressed(comm, name + " int8", Compression::int8, 1.F / 125));
+  }
+}
 
-  const benchmark::workload work{"ResNet-50", benchmark::resnet50(), false, 1, 5};
+bool compare(const std::string& interface, double gigabits, int turns) {
+  benchmark::hierarchies all(interface);
+  auto& over_mpi = all.over_mpi;
+  hvcore::communicator flat_gloo{hvcore::gloo_backend(all.group)};
+
+  const benchmark::workload work{"ResNet-50", benchmark::resnet50(), false, 1, turns};
   benchmark::replay step(over_mpi, work);
-  const std::vector<benchmark::contender> contenders{
-      step.with_mpi(), step.with_one_mpi_call(), step.with(over_mpi, "hvcore shm+mpi", false),
-      step.with(over_gloo, "hvcore shm+gloo", false), step.with(flat_gloo, "hvcore gloo", false)};
+  std::vector<benchmark::contender> contenders{step.with_mpi(), step.with_one_mpi_call()};
+  all.for_each(
+      [&](auto& comm, const char* name) { contenders.push_back(step.with(comm, name, false)); });
+  contenders.push_back(step.with(flat_gloo, "hvcore gloo", false));
+  all.for_each([&](auto& comm, const char* name) { add_int8(contenders, step, comm, name); });
   const std::vector<benchmark::result> results =
       benchmark::race(contenders, work.turns, work.calls);
 
@@ -83,9 +85,10 @@ bool compare(const std::string& interface, double gigabits) {
 
 int main(int argc, char** argv) {
   return benchmark::run_main([&] {
-    if (argc != 3) {
-      throw std::invalid_argument("usage: mpirun ... hosts INTERFACE GIGABITS_A_SECOND");
+    const int turns = argc == 4 ? std::stoi(argv[3]) : 5;
+    if (argc < 3 || argc > 4 || turns < 1) {
+      throw std::invalid_argument("usage: mpirun ... hosts INTERFACE GIGABITS_A_SECOND [TURNS]");
     }
-    return compare(argv[1], std::stod(argv[2]));
+    return compare(argv[1], std::stod(argv[2]), turns);
   });
 }

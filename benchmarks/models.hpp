@@ -25,7 +25,7 @@ inline void add_layer(model& to, const std::string& name, const hvcore::shape& w
   }
 }
 
-/// 161 tensors, 25,557,032 elements.
+/// ResNet-50 has 161 tensors with 25,557,032 elements.
 inline model resnet50() {
   model layers;
   const auto add_normalised = [&](const std::string& conv, const std::string& norm,
@@ -53,7 +53,7 @@ inline model resnet50() {
   return layers;
 }
 
-/// 148 tensors, 124,439,808 elements.
+/// GPT-2 small has 148 tensors with 124,439,808 elements.
 inline model gpt2_small() {
   constexpr std::size_t width = 768;
   model layers;
@@ -72,7 +72,7 @@ inline model gpt2_small() {
   return layers;
 }
 
-/// 1,000 tensors of 1 KiB: latency is all that counts.
+/// This model has 1,000 tensors of 1 KiB, so latency decides its time.
 inline model many_small() {
   model layers;
   for (int block = 0; block < 1000; ++block) {

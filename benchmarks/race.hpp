@@ -1,8 +1,8 @@
-// Timing several ways to do one job, fairly.
+// Times several ways to do one job, which are called contenders.
 //
-// What a cache line costs to move between two cores can change threefold within a minute, so
-// contenders take turns. Inputs are rewritten before every call, as a trainer's are, and every
-// result is checked. A call's time is the slower rank's.
+// The time to move a cache line between two cores can change threefold within a minute, so the
+// contenders take turns of a few calls each. Inputs are rewritten before every call, as a trainer's
+// are, and every result is checked. The time of a call is that of the slowest rank.
 #pragma once
 
 #include <algorithm>
@@ -27,11 +27,11 @@ struct contender {
 };
 
 struct result {
-  double median = 0;  ///< Seconds.
+  double median = 0;  ///< All times are in seconds.
   double lower_quartile = 0;
   double upper_quartile = 0;
-  std::vector<double> times{};  ///< Of each call, in order.
-  unsigned long wrong = 0;      ///< Elements, over all calls and ranks.
+  std::vector<double> times{};  ///< The time of each call, in order.
+  unsigned long wrong = 0;      ///< The wrong elements of all calls and ranks.
 };
 
 inline std::vector<result> race(std::span<const contender> contenders, int turns, int calls) {
@@ -39,7 +39,7 @@ inline std::vector<result> race(std::span<const contender> contenders, int turns
   std::vector<result> results(contenders.size());
   for (int turn = 0; turn < turns; ++turn) {
     for (std::size_t i = 0; i < contenders.size(); ++i) {
-      for (int call = -1; call < calls; ++call) {  // The first of a turn only warms up.
+      for (int call = -1; call < calls; ++call) {  // A turn's first call only warms up.
         contenders[i].prepare();
         MPI_Barrier(MPI_COMM_WORLD);
         const auto start = std::chrono::steady_clock::now();
@@ -67,8 +67,8 @@ inline std::vector<result> race(std::span<const contender> contenders, int turns
   return results;
 }
 
-/// The median, over calls that took turns, of how many times faster `own` was. It resolves
-/// differences that are small beside the machine's drift.
+/// Returns how many times faster `own` was, as the median over pairs of calls of the same turn.
+/// That resolves differences which are smaller than the machine's drift.
 inline double paired_speed_up(const result& own, const result& other) {
   std::vector<double> ratios(own.times.size());
   std::ranges::transform(other.times, own.times, ratios.begin(), std::divides());
@@ -76,7 +76,7 @@ inline double paired_speed_up(const result& own, const result& other) {
   return ratios[ratios.size() / 2];
 }
 
-/// For one turn with tensors of this size.
+/// Returns the number of calls in one turn, for tensors of this size.
 inline int calls_for(std::size_t bytes) {
   return static_cast<int>(std::clamp<std::size_t>((32 << 20) / bytes, 1, 300));
 }
@@ -85,7 +85,7 @@ inline bool all_right(std::span<const result> results) {
   return std::ranges::all_of(results, [](const result& each) { return each.wrong == 0; });
 }
 
-/// Element `index` of a rank's input. Small whole numbers, so that sums are exact in any order.
+/// Returns an element of a rank's input. It is a small integer, so sums are exact in any order.
 inline float input_value(std::size_t index, int rank) {
   return static_cast<float>(static_cast<int>(index & 0xffff) + 3 * rank);
 }
@@ -95,23 +95,36 @@ inline float summed_value(std::size_t index, int ranks) {
   return static_cast<float>(sum);
 }
 
+/// Calls `visit(index)` for each index below `count`. GCC vectorises the inner loop at -O2 because
+/// its length is fixed. Otherwise filling and checking would take longer than the calls.
+template <class Visit>
+void for_each_index(std::size_t count, Visit visit) {
+  constexpr unsigned block = 64;
+  std::size_t first = 0;
+  for (; first + block <= count; first += block) {
+    for (unsigned offset = 0; offset < block; ++offset) {
+      visit(first + offset);
+    }
+  }
+  for (; first < count; ++first) {
+    visit(first);
+  }
+}
+
 template <class Value>
 void fill(std::span<float> data, Value value) {
-  for (std::size_t i = 0; i < data.size(); ++i) {
-    data[i] = value(i);
-  }
+  for_each_index(data.size(), [=](std::size_t i) { data[i] = value(i); });
 }
 
 template <class Value>
 std::size_t count_wrong(std::span<const float> data, Value expected) {
-  std::size_t wrong = 0;
-  for (std::size_t i = 0; i < data.size(); ++i) {
-    wrong += data[i] != expected(i) ? 1 : 0;
-  }
+  unsigned wrong = 0;
+  for_each_index(data.size(), [&](std::size_t i) { wrong += data[i] != expected(i) ? 1U : 0U; });
   return wrong;
 }
 
-/// A main function. MPI starts as most programs start it, so that it pays for no thread safety.
+/// Runs `body` and returns the exit status. MPI is started without thread support, as in most
+/// programs, so that its times include no locking.
 inline int run_main(const std::function<bool()>& body) {
   MPI_Init(nullptr, nullptr);
   bool succeeded = false;

@@ -1,11 +1,13 @@
-// The gradients of one training step, and the ways to sum them.
+// Holds the gradients of one training step, and makes the contenders that sum them.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <functional>
 #include <numeric>
 #include <random>
+#include <string>
 #include <vector>
 
 #include <hvcore/hvcore.hpp>
@@ -20,7 +22,7 @@ using gradients = std::vector<hvcore::tensor_view<float>>;
 struct workload {
   const char* name;
   model parameters;
-  bool shuffled;  ///< Whether each rank submits in an order of its own. MPI could not.
+  bool shuffled;  ///< If set, each rank submits in its own order, except with MPI.
   int calls;
   int turns;
 };
@@ -39,7 +41,7 @@ class replay {
     for (const parameter& each : work.parameters) {
       fused_.push_back(buffer_.allocate<float>(each.extents));
     }
-    std::iota(order_.rbegin(), order_.rend(), 0);  // As backpropagation produces them.
+    std::iota(order_.rbegin(), order_.rend(), 0);  // Backpropagation goes in this order.
     if (work.shuffled) {
       std::shuffle(order_.begin(), order_.end(), std::mt19937(static_cast<unsigned>(rank_)));
     }
@@ -54,7 +56,8 @@ class replay {
     });
   }
 
-  /// The best that flat MPI can do: all tensors, which lie in a row, and the padding between them.
+  /// This is the best that flat MPI can do. The tensors are adjacent, so one call sums them all,
+  /// with the padding between them.
   contender with_one_mpi_call() {
     return on(fused_, "MPI, one call", [this] {
       float* const first = fused_.front().data();
@@ -74,19 +77,51 @@ class replay {
   template <class Communicator>
   contender with(Communicator& comm, const char* name, bool in_fusion_buffer) {
     const gradients& tensors = in_fusion_buffer ? fused_ : separate_;
-    return on(tensors, name, [this, &comm, &tensors] {
-      for (const std::size_t i : order_) {
-        requests_.push_back(comm.allreduce_async(tensors[i], {.name = work_.parameters[i].name}));
-      }
-      for (hvcore::request& request : requests_) {
-        request.wait();
-      }
-      requests_.clear();
-    });
+    return on(tensors, name,
+              [this, &comm, &tensors] { sum(comm, tensors, hvcore::compression::none); });
+  }
+
+  /// A result counts as right within `tolerance` times the largest sum of its block of 128.
+  template <class Communicator>
+  contender compressed(Communicator& comm, const std::string& name, hvcore::compression method,
+                       float tolerance) {
+    contender made = on(separate_, name, [this, &comm, method] { sum(comm, separate_, method); });
+    made.count_wrong = [this, tolerance] { return count_beyond(tolerance); };
+    return made;
   }
 
  private:
-  contender on(const gradients& tensors, const char* name, std::function<void()> run) {
+  template <class Communicator>
+  void sum(Communicator& comm, const gradients& tensors, hvcore::compression method) {
+    for (const std::size_t i : order_) {
+      requests_.push_back(comm.allreduce_async(
+          tensors[i], {.name = work_.parameters[i].name, .compression = method}));
+    }
+    for (hvcore::request& request : requests_) {
+      request.wait();
+    }
+    requests_.clear();
+  }
+
+  [[nodiscard]] std::size_t count_beyond(float tolerance) const {
+    constexpr std::size_t block = 128;
+    std::size_t wrong = 0;
+    for (std::size_t t = 0; t < separate_.size(); ++t) {
+      for (std::size_t first = 0; first < separate_[t].size(); first += block) {
+        float largest = 0;
+        for (std::size_t i = first; i < first + block; ++i) {
+          largest = std::max(largest, summed_value(t + i, ranks_));
+        }
+        for (std::size_t i = first; i < std::min(first + block, separate_[t].size()); ++i) {
+          const float error = std::abs(separate_[t].data()[i] - summed_value(t + i, ranks_));
+          wrong += error <= tolerance * largest ? 0 : 1;
+        }
+      }
+    }
+    return wrong;
+  }
+
+  contender on(const gradients& tensors, const std::string& name, std::function<void()> run) {
     const auto prepare = [this, &tensors] {
       for (std::size_t t = 0; t < tensors.size(); ++t) {
         fill({tensors[t].data(), tensors[t].size()},

@@ -1,4 +1,4 @@
-// Prints ResNet-50's parameters, a name and its extents to a line, for benchmarks in Python.
+// Prints the name and extents of each of ResNet-50's parameters, for the benchmarks in Python.
 
 #include <cstdio>
 

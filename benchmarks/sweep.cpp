@@ -1,9 +1,10 @@
-// One collective over a range of sizes, beside MPI's, in the columns of nccl-tests.
+// Measures one collective over a range of sizes beside MPI's, and prints the columns of nccl-tests.
 
 #include <getopt.h>
 
 #include <charconv>
 #include <cstdio>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 
 #include <hvcore/hvcore.hpp>
 
+#include "floor.hpp"
 #include "race.hpp"
 
 namespace {
@@ -21,9 +23,11 @@ using benchmark::summed_value;
 using hvcore::tensor_view;
 
 constexpr const char* usage =
-    "usage: mpirun -n RANKS sweep [-b MIN_BYTES] [-e MAX_BYTES] [-f FACTOR] [-c COLLECTIVE] [-m]\n"
+    "usage: mpirun -n RANKS sweep [-b MIN_BYTES] [-e MAX_BYTES] [-f FACTOR] [-c COLLECTIVE]\n"
+    "                             [-m] [-u]\n"
     "  sizes take K, M or G; -m runs hvcore over MPI instead of shared memory\n"
-    "  collectives: allreduce reduce reducescatter broadcast allgather alltoall";
+    "  -u adds the unchecked floor to an allreduce on two ranks of one host\n"
+    "  collectives: allreduce reduce reducescatter broadcast allgather alltoall barrier";
 
 struct options {
   std::size_t min_bytes = 8;
@@ -31,6 +35,7 @@ struct options {
   std::size_t factor = 2;
   std::string collective = "allreduce";
   bool over_mpi = false;
+  bool with_floor = false;
 };
 
 std::size_t parse_size(std::string_view text) {
@@ -47,7 +52,7 @@ std::size_t parse_size(std::string_view text) {
 options parse(int argc, char** argv) {
   options parsed;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing else parses arguments.
-  for (int flag = 0; (flag = ::getopt(argc, argv, "b:e:f:c:m")) != -1;) {
+  for (int flag = 0; (flag = ::getopt(argc, argv, "b:e:f:c:mu")) != -1;) {
     switch (flag) {
       case 'b':
         parsed.min_bytes = parse_size(optarg);
@@ -64,6 +69,9 @@ options parse(int argc, char** argv) {
       case 'm':
         parsed.over_mpi = true;
         break;
+      case 'u':
+        parsed.with_floor = true;
+        break;
       default:
         throw std::invalid_argument(usage);
     }
@@ -72,15 +80,18 @@ options parse(int argc, char** argv) {
     throw std::invalid_argument(std::string("the factor is at least 2, sizes at most 4G\n") +
                                 usage);
   }
+  if (parsed.collective == "barrier") {
+    parsed.max_bytes = parsed.min_bytes;  // A barrier has no size, so one row is enough.
+  }
   return parsed;
 }
 
-/// The contenders for one size, MPI first. As in nccl-tests, the size is that of the larger of a
-/// rank's input and output.
+/// Makes the contenders for one size, with MPI first. As in nccl-tests, the size is that of a
+/// rank's input or output, whichever is larger.
 template <class Communicator>
-class lineup {
+class contender_set {
  public:
-  lineup(Communicator& comm, std::size_t count)
+  contender_set(Communicator& comm, std::size_t count)
       : comm_(comm),
         rank_(comm.rank()),
         ranks_(comm.size()),
@@ -108,10 +119,31 @@ class lineup {
     if (collective == "alltoall") {
       return alltoall();
     }
+    if (collective == "barrier") {
+      return barrier();
+    }
     throw std::invalid_argument("no collective '" + std::string(collective) + "'\n" + usage);
   }
 
+  void add_floor(std::vector<contender>& all) {
+    if (ranks_ != 2 || comm_.local_size() != 2 || input_.size() % 2 != 0) {
+      throw std::invalid_argument("the floor needs two ranks on one host, and an even count");
+    }
+    benchmark::unchecked_allreduce& floor = floor_.emplace(input_.size());
+    const auto add = [&](const char* name, std::span<float> data, std::function<void()> run) {
+      all.push_back({name, filler(data), std::move(run), checker(data, sum_from(0))});
+    };
+    if (input_.size() <= short_count) {
+      add("floor, copying all", input_, [&] { floor.by_copying_all(input_); });
+    }
+    add("floor, copying halves", input_, [&] { floor.by_copying_halves(input_); });
+    add("floor, zero-copy", floor.shared_tensor(), [&] { floor.without_copying(); });
+  }
+
  private:
+  /// Beyond this many elements, a name makes no difference, and copying all is never best.
+  static constexpr std::size_t short_count = 1 << 16;
+
   [[nodiscard]] int share() const { return static_cast<int>(share_); }
 
   [[nodiscard]] std::function<void()> filler(std::span<float> data) const {
@@ -119,12 +151,12 @@ class lineup {
         [=, rank = rank_] { benchmark::fill(data, [&](auto i) { return input_value(i, rank); }); };
   }
 
-  /// Checks `result`, and spoils it so that the next call has to produce it again.
+  /// Checks `result`, and overwrites it so that the next call has to produce it again.
   template <class Expected>
   static std::function<std::size_t()> checker(std::span<float> result, Expected expected) {
     return [=] {
       const std::size_t wrong = benchmark::count_wrong(result, expected);
-      std::fill(result.begin(), result.end(), -1.0F);
+      benchmark::fill(result, [](std::size_t) { return -1.0F; });
       return wrong;
     };
   }
@@ -147,9 +179,11 @@ class lineup {
     std::vector<contender> all = pair(filler(input_), checker(input_, sum_from(0)), mpi, [this] {
       comm_.allreduce(tensor_view(input_), {.name = "x"});
     });
-    all.push_back(all.back());
-    all.back().name = "hvcore unnamed";
-    all.back().run = [this] { comm_.allreduce(tensor_view(input_)); };
+    if (input_.size() <= short_count) {
+      all.push_back(all.back());
+      all.back().name = "hvcore unnamed";
+      all.back().run = [this] { comm_.allreduce(tensor_view(input_)); };
+    }
 
     buffer_ = comm_.make_fusion_buffer(input_.size() * sizeof(float));
     const std::span fused(buffer_.allocate<float>(input_.size()).data(), input_.size());
@@ -203,12 +237,17 @@ class lineup {
     return pair(filler(input_), blocks_checker(share_ * rank_), mpi, ours);
   }
 
-  /// As much of `data` as divides among the ranks.
+  std::vector<contender> barrier() {
+    return pair([] {}, [] { return std::size_t{0}; }, [] { MPI_Barrier(MPI_COMM_WORLD); },
+                [this] { comm_.barrier(); });
+  }
+
+  /// Returns the longest prefix of `data` that divides evenly among the ranks.
   tensor_view<float> whole(std::vector<float>& data) const {
     return {data.data(), share_ * ranks_};
   }
 
-  /// For an output that holds one block from each rank, taken from `first` on in its input.
+  /// Checks an output that has one block from each rank, which starts at `first` in its input.
   std::function<std::size_t()> blocks_checker(std::size_t first) {
     return [this, first] {
       std::size_t wrong = 0;
@@ -228,9 +267,10 @@ class lineup {
   std::vector<float> input_;
   std::vector<float> output_;
   hvcore::fusion_buffer<> buffer_;
+  std::optional<benchmark::unchecked_allreduce> floor_;
 };
 
-/// nccl-tests' correction, which makes figures for different numbers of ranks comparable.
+/// Returns the factor with which nccl-tests makes different numbers of ranks comparable.
 double bus_factor(std::string_view collective, double ranks) {
   if (collective == "broadcast" || collective == "reduce") {
     return 1;
@@ -250,9 +290,13 @@ bool sweep(const options& chosen) {
   }
   bool all_right = true;
   for (std::size_t bytes = chosen.min_bytes; bytes <= chosen.max_bytes; bytes *= chosen.factor) {
-    lineup entries(comm, bytes / sizeof(float));
-    const std::vector<contender> contenders = entries.of(chosen.collective);
-    const std::vector results = benchmark::race(contenders, 7, benchmark::calls_for(bytes));
+    contender_set entries(comm, bytes / sizeof(float));
+    std::vector<contender> contenders = entries.of(chosen.collective);
+    if (chosen.with_floor && chosen.collective == "allreduce") {
+      entries.add_floor(contenders);
+    }
+    const int turns = bytes < std::size_t{64} << 20 ? 7 : 3;
+    const std::vector results = benchmark::race(contenders, turns, benchmark::calls_for(bytes));
     for (std::size_t i = 0; i < results.size(); ++i) {
       all_right = all_right && results[i].wrong == 0;
       const double bandwidth = static_cast<double>(bytes) / results[i].median / 1e9;

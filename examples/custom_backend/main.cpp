@@ -1,4 +1,5 @@
-// Runs hvcore's conformance suite on a backend of one's own. That needs tests/ on the include path.
+// Runs hvcore's conformance suite on a backend from outside the library. The suite needs hvcore's
+// tests/ directory on the include path.
 // usage: custom_backend RANKS
 
 #include <cstdio>
@@ -13,11 +14,11 @@
 int main(int argc, char** argv) try {
   const int size = argc > 1 ? std::stoi(argv[1]) : 3;
   for (const hvcore::config& settings : conformance::configurations()) {
-    const auto board = std::make_shared<example::switchboard>(size);
+    const auto shared = std::make_shared<example::shared_state>(size);
     std::vector<std::future<void>> ranks(size);
     for (int rank = 0; rank < size; ++rank) {
       ranks[rank] = std::async(std::launch::async, [&, rank] {
-        hvcore::communicator comm(example::queue_backend(board, rank), settings);
+        hvcore::communicator comm(example::queue_backend(shared, rank), settings);
         conformance::run_suite(comm);
       });
     }

@@ -1,5 +1,6 @@
-// A backend from outside the library: ranks are threads, which put copies in each other's queues.
-// It has only what every backend must have, and split(). hvcore builds the collectives from that.
+// A backend written outside the library. Its ranks are threads, which copy messages into each
+// other's queues. It has only the required operations and split(), and hvcore builds every
+// collective from those. docs/backends.md describes the steps.
 #pragma once
 
 #include <algorithm>
@@ -19,29 +20,32 @@
 
 namespace example {
 
-/// What the ranks of one communicator share.
-struct switchboard {
-  using queues = std::vector<std::deque<std::vector<std::byte>>>;  ///< By sender.
+/// The state that the ranks of one communicator share. The mutex guards all of it.
+struct shared_state {
+  /// There is one queue of messages for each sender.
+  using queues = std::vector<std::deque<std::vector<std::byte>>>;
 
-  struct seat {
+  struct inbox {
     queues control;
     queues data;
     bool has_news = false;
-    std::optional<hvcore::failure> parting{};  ///< Set once the rank has left.
+    std::optional<hvcore::failure> departure{};  ///< Why the rank has left, if it has.
   };
 
-  explicit switchboard(std::size_t size) : seats(size, {queues(size), queues(size)}) {}
+  explicit shared_state(std::size_t size) : inboxes(size, {queues(size), queues(size)}) {}
 
   std::mutex mutex;
   std::condition_variable changed;
-  std::vector<seat> seats;
-  std::map<std::pair<int, int>, std::shared_ptr<switchboard>> children;  ///< By split and leader.
+  std::vector<inbox> inboxes;
+
+  /// The state of each subgroup. The key is the number of the split and the subgroup's first rank.
+  std::map<std::pair<int, int>, std::shared_ptr<shared_state>> children;
 };
 
 class queue_backend {
  public:
-  queue_backend(std::shared_ptr<switchboard> board, int rank)
-      : board_(std::move(board)), rank_(rank) {}
+  queue_backend(std::shared_ptr<shared_state> shared, int rank)
+      : shared_(std::move(shared)), rank_(rank) {}
 
   hvcore::backend_properties connect(const hvcore::backend_context& context) {
     watch_ = &context.watch;
@@ -49,79 +53,79 @@ class queue_backend {
   }
 
   void start_exchange(hvcore::const_bytes message) {
-    post(&seat::control, std::vector(size(), message));
+    send(&inbox::control, std::vector(size(), message));
   }
 
   hvcore::exchange_result poll_exchange() {
-    if (!missing_from(&seat::control).empty()) {
+    if (!missing_from(&inbox::control).empty()) {
       return {};
     }
-    heard_ = take(&seat::control);
-    messages_.assign(heard_.begin(), heard_.end());
+    received_ = take(&inbox::control);
+    messages_.assign(received_.begin(), received_.end());
     return {messages_};
   }
 
-  bool exchange_requested() { return std::ssize(missing_from(&seat::control)) != size(); }
-  std::vector<int> absent_ranks() { return missing_from(&seat::control); }
-  void idle(hvcore::seconds limit) { sleep(&seat::control, limit); }
+  bool exchange_requested() { return std::ssize(missing_from(&inbox::control)) != size(); }
+  std::vector<int> absent_ranks() { return missing_from(&inbox::control); }
+  void idle(hvcore::seconds limit) { sleep(&inbox::control, limit); }
 
   void interrupt() {
-    const std::lock_guard lock(board_->mutex);
+    const std::lock_guard lock(shared_->mutex);
     wake(own());
   }
 
   void alltoall(std::span<const hvcore::const_bytes> sends,
                 std::span<const hvcore::mutable_bytes> receives, std::size_t /*largest*/) {
-    post(&seat::data, sends);
-    watch_->wait_until([&] { return missing_from(&seat::data).empty(); },
-                       [&](hvcore::seconds) { sleep(&seat::data, watch_->longest_sleep()); },
-                       [&] { return missing_from(&seat::data); });
-    for (std::size_t from = 0; const std::vector<std::byte>& part : take(&seat::data)) {
+    send(&inbox::data, sends);
+    watch_->wait_until([&] { return missing_from(&inbox::data).empty(); },
+                       [&](hvcore::seconds) { sleep(&inbox::data, watch_->longest_sleep()); },
+                       [&] { return missing_from(&inbox::data); });
+    for (std::size_t from = 0; const std::vector<std::byte>& part : take(&inbox::data)) {
       std::copy_n(part.begin(), receives[from].size(), receives[from].begin());
       ++from;
     }
   }
 
   queue_backend split(std::span<const int> members) {
-    const std::lock_guard lock(board_->mutex);
-    std::shared_ptr<switchboard>& child =
-        board_->children[{++splits_, members.empty() ? -1 : members.front()}];
+    const std::lock_guard lock(shared_->mutex);
+    std::shared_ptr<shared_state>& child =
+        shared_->children[{++splits_, members.empty() ? -1 : members.front()}];
     if (!child) {
-      child = std::make_shared<switchboard>(members.size());
+      child = std::make_shared<shared_state>(members.size());
     }
     return {child, static_cast<int>(std::ranges::find(members, rank_) - members.begin())};
   }
 
-  void leave(const hvcore::failure* notice) {
+  void leave(const hvcore::failure* cause) {
     const hvcore::failure left{hvcore::failure::category::peer, rank_,
                                "rank " + std::to_string(rank_) + " has left"};
-    const std::lock_guard lock(board_->mutex);
-    own().parting = notice != nullptr ? *notice : left;
-    std::ranges::for_each(board_->seats, [&](seat& each) { wake(each); });
+    const std::lock_guard lock(shared_->mutex);
+    own().departure = cause != nullptr ? *cause : left;
+    std::ranges::for_each(shared_->inboxes, [&](inbox& each) { wake(each); });
   }
 
  private:
-  using seat = switchboard::seat;
-  using lane = switchboard::queues seat::*;
+  using inbox = shared_state::inbox;
+  using channel = shared_state::queues inbox::*;
 
-  [[nodiscard]] int size() const { return static_cast<int>(board_->seats.size()); }
-  seat& own() { return board_->seats[rank_]; }
+  [[nodiscard]] int size() const { return static_cast<int>(shared_->inboxes.size()); }
+  inbox& own() { return shared_->inboxes[rank_]; }
 
-  void wake(seat& sleeper) {
+  void wake(inbox& sleeper) {
     sleeper.has_news = true;
-    board_->changed.notify_all();
+    shared_->changed.notify_all();
   }
 
-  void post(lane in, std::span<const hvcore::const_bytes> parts) {
-    const std::lock_guard lock(board_->mutex);
+  void send(channel in, std::span<const hvcore::const_bytes> parts) {
+    const std::lock_guard lock(shared_->mutex);
     for (int to = 0; to < size(); ++to) {
-      (board_->seats[to].*in)[rank_].emplace_back(parts[to].begin(), parts[to].end());
-      wake(board_->seats[to]);
+      (shared_->inboxes[to].*in)[rank_].emplace_back(parts[to].begin(), parts[to].end());
+      wake(shared_->inboxes[to]);
     }
   }
 
-  std::vector<int> missing_from(lane in) {
-    const std::lock_guard lock(board_->mutex);
+  std::vector<int> missing_from(channel in) {
+    const std::lock_guard lock(shared_->mutex);
     std::vector<int> ranks;
     for (int from = 0; from < size(); ++from) {
       if ((own().*in)[from].empty()) {
@@ -131,8 +135,8 @@ class queue_backend {
     return ranks;
   }
 
-  std::vector<std::vector<std::byte>> take(lane in) {
-    const std::lock_guard lock(board_->mutex);
+  std::vector<std::vector<std::byte>> take(channel in) {
+    const std::lock_guard lock(shared_->mutex);
     std::vector<std::vector<std::byte>> parts;
     for (auto& queue : own().*in) {
       parts.push_back(std::move(queue.front()));
@@ -141,22 +145,24 @@ class queue_backend {
     return parts;
   }
 
-  /// Throws if a rank has left without doing its part.
-  void sleep(lane in, hvcore::seconds limit) {
-    std::unique_lock lock(board_->mutex);
+  /// Sleeps until there is news or `limit` has passed. Throws if a rank has left without sending
+  /// the message that this rank is waiting for.
+  void sleep(channel in, hvcore::seconds limit) {
+    std::unique_lock lock(shared_->mutex);
     for (int from = 0; from < size(); ++from) {
-      if (const auto& parting = board_->seats[from].parting; parting && (own().*in)[from].empty()) {
-        parting->raise();
+      if (const auto& departure = shared_->inboxes[from].departure;
+          departure && (own().*in)[from].empty()) {
+        departure->raise();
       }
     }
-    board_->changed.wait_for(lock, limit, [&] { return std::exchange(own().has_news, false); });
+    shared_->changed.wait_for(lock, limit, [&] { return std::exchange(own().has_news, false); });
   }
 
-  std::shared_ptr<switchboard> board_;
+  std::shared_ptr<shared_state> shared_;
   int rank_;
   int splits_ = 0;
   const hvcore::watchdog* watch_ = nullptr;
-  std::vector<std::vector<std::byte>> heard_;
+  std::vector<std::vector<std::byte>> received_;
   std::vector<hvcore::const_bytes> messages_;
 };
 

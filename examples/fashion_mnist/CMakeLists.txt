@@ -2,7 +2,7 @@ hvcore_find_or_return(Eigen3 "the Fashion-MNIST trainer" NO_MODULE)
 hvcore_find_or_return(ZLIB "the Fashion-MNIST trainer")
 
 add_library(fashion_mnist_common INTERFACE)
-target_link_libraries(fashion_mnist_common INTERFACE every_backend ZLIB::ZLIB)
+target_link_libraries(fashion_mnist_common INTERFACE core every_backend ZLIB::ZLIB)
 
 add_executable(fashion_mnist main.cpp)
 target_link_libraries(fashion_mnist PRIVATE fashion_mnist_common Eigen3::Eigen)

@@ -16,13 +16,14 @@ namespace fashion {
 struct progress {
   std::size_t steps = 0;
   double recent_loss = 0;
-  double fingerprint = 0;  ///< Of the examples that this epoch has had so far.
+  double fingerprint = 0;  ///< The checksum of the examples that this epoch has used so far.
 };
 
-/// What outlives a communicator. It starts as an untrained model, of which rank 0's counts.
+/// The training state that survives the loss of a rank. It starts as an untrained model, and the
+/// first sync gives every rank the values of rank 0.
 struct checkpoint {
   explicit checkpoint(const std::filesystem::path& directory) : state({.directory = directory}) {
-    std::mt19937 random(0);  // NOLINT(cert-msc*): runs are to be comparable.
+    std::mt19937 random(0);  // NOLINT(cert-msc*): a fixed seed makes runs comparable.
     for (std::size_t layer = 0; layer < depth; ++layer) {
       values.push_back(initial_weights(layer, random));
       values.emplace_back(layer_widths[layer + 1]);
@@ -37,7 +38,7 @@ struct checkpoint {
 
   hvcore::elastic_state state;
   progress done;
-  std::vector<std::vector<float>> values;  ///< In the order of a parameter_set.
+  std::vector<std::vector<float>> values;  ///< These are in the order of a parameter_set.
   std::vector<std::vector<float>> velocities;
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
 };

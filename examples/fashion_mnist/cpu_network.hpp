@@ -13,7 +13,7 @@
 
 namespace fashion {
 
-/// A `network` in Eigen.
+/// Computes the model on the CPU, with Eigen.
 class cpu_network {
  public:
   using space = hvcore::host_space;

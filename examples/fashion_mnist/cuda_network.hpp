@@ -14,7 +14,7 @@
 
 namespace fashion {
 
-/// Element (row, column) is at `row * down + column * across`.
+/// A matrix whose element (row, column) is at `row * down + column * across`.
 struct matrix_ref {
   float* data;
   std::size_t down;
@@ -27,7 +27,7 @@ struct matrix_ref {
   [[nodiscard]] matrix_ref transposed() const { return {data, across, down}; }
 };
 
-// The steps, each for one element or example. They are plain, not fast.
+// Each step below computes one element or one example. The steps aim to be simple, not fast.
 
 struct affine_step {
   __device__ void operator()(std::size_t index) const {
@@ -113,7 +113,7 @@ inline void check(cudaError_t code) {
   }
 }
 
-/// A `network` on the current GPU. All its work is queued on one stream.
+/// Computes the model on the current GPU, and queues all its work on one stream.
 class cuda_network {
  public:
   using space = hvcore::cuda_space;

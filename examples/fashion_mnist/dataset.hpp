@@ -1,5 +1,5 @@
-// Fashion-MNIST: 70,000 grey images of clothes, in ten classes, published and labelled by Zalando
-// Research (Xiao, Rasul and Vollgraf, 2017) under the MIT licence.
+// Reads Fashion-MNIST, a set of 70,000 grey images of clothes in ten classes. Zalando Research
+// (Xiao, Rasul and Vollgraf, 2017) labelled it, and published it under the MIT licence.
 #pragma once
 
 #include <zlib.h>
@@ -20,7 +20,7 @@ inline constexpr std::size_t image_side = 28;
 inline constexpr std::size_t pixels = image_side * image_side;
 inline constexpr std::size_t classes = 10;
 
-/// A file in IDX format, gzipped or not. Errors name it.
+/// Reads a file in IDX format, which may be gzipped. Every error names the file.
 class idx_file {
  public:
   explicit idx_file(std::filesystem::path path)
@@ -30,7 +30,7 @@ class idx_file {
     }
   }
 
-  /// The bytes of all items, each of which must have the extents `item`.
+  /// Returns the bytes of all items, each of which must have the extents `item`.
   std::vector<std::uint8_t> read_items(const std::vector<std::size_t>& item) {
     constexpr std::size_t unsigned_bytes = 0x800;
     if (read_number() != unsigned_bytes + 1 + item.size()) {
@@ -43,14 +43,14 @@ class idx_file {
       }
       size *= extent;
     }
-    // A piece at a time, so that a damaged header cannot ask for more memory than there is data.
+    // Reading in pieces keeps a damaged header from claiming more memory than there is data.
     std::vector<std::uint8_t> bytes;
     while (bytes.size() < size) {
       const std::size_t piece = std::min<std::size_t>(size - bytes.size(), 1 << 20);
       bytes.resize(bytes.size() + piece);
       read(&bytes[bytes.size() - piece], piece);
     }
-    // Reaching the end is also what verifies gzip's checksum.
+    // zlib verifies gzip's checksum only when a read reaches the end of the file.
     if (char extra = 0; ::gzread(file_.get(), &extra, 1) > 0) {
       reject("is longer than its header says");
     }
@@ -92,7 +92,7 @@ class idx_file {
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };
 
-/// Opens `<stem>-<format>.gz`, or what unpacking makes of it.
+/// Opens `<stem>-<format>.gz`, or an unpacked copy of that file.
 inline idx_file open_idx(const std::filesystem::path& directory, const std::string& stem,
                          const std::string& format) {
   const std::array names{stem + "-" + format + ".gz", stem + "-" + format, stem + "." + format};

@@ -1,4 +1,4 @@
-// The trainer on GPUs: NCCL if each rank has its own, and otherwise CUDA IPC.
+// Runs the trainer on GPUs. It uses NCCL if each rank has its own GPU, and otherwise CUDA IPC.
 
 #include <hvcore/backends/cuda_ipc.hpp>
 #include <hvcore/backends/nccl.hpp>

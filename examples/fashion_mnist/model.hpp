@@ -1,5 +1,5 @@
-// A multilayer perceptron with ReLU and a softmax loss, whatever computes it. Matrices are stored
-// by columns, and each column of an activation is one example.
+// Describes the model that the CPU and GPU networks both compute: a multilayer perceptron with ReLU
+// and a softmax loss. Matrices are stored by columns. Each column of an activation is one example.
 #pragma once
 
 #include <array>
@@ -21,7 +21,8 @@ inline constexpr std::array<std::size_t, 4> layer_widths{pixels, 256, 128, class
 inline constexpr std::size_t depth = layer_widths.size() - 1;
 inline constexpr float momentum = 0.9F;
 
-/// Of each layer's weight and bias in turn: columns, then rows.
+/// Returns the numbers of columns and rows of a parameter. The parameters are numbered layer by
+/// layer, and each layer's weight comes before its bias.
 inline hvcore::shape extents_of(std::size_t index) {
   return {index % 2 == 0 ? layer_widths[index / 2] : 1, layer_widths[index / 2 + 1]};
 }
@@ -34,7 +35,8 @@ struct parameter {
   hvcore::tensor_view<float, Space> gradient;
 };
 
-/// Every layer's weight and bias, as zeros in a fusion buffer.
+/// Holds every layer's weight and bias in one fusion buffer, so that hvcore can reduce their
+/// gradients without a copy. All start as zeros. The constructor is collective.
 template <class Space>
 class parameter_set {
  public:
@@ -72,26 +74,27 @@ inline std::vector<float> initial_weights(std::size_t layer, std::mt19937& rando
   return weights;
 }
 
-/// Totals over some examples.
+/// The total loss of some examples, and how many of them were classified correctly.
 struct score {
   double loss = 0;
   double correct = 0;
 };
 
-/// What the trainer needs of the code that computes the model.
+/// The operations that the trainer needs from a class that computes the model.
 template <class Network>
 concept network =
     requires(Network net, const dataset& data, std::span<const std::size_t> examples,
              const parameter<typename Network::space>& each, std::vector<float> values,
              void (*ready)(const parameter<typename Network::space>&)) {
-      // Where its work is queued, if on a GPU.
+      // Returns the stream on which a GPU network queues its work.
       { net.stream() } -> std::same_as<hvcore::cuda_stream>;
       net.write(each.value, values);
       { net.read(each.value) } -> std::same_as<std::vector<float>>;
       { net.forward(data, examples) } -> std::same_as<score>;
-      // The gradients of the last forward()'s total loss. Calls `ready` as each is done, or queued.
+      // Computes the gradients of the last forward()'s total loss. It calls `ready` for each
+      // parameter as soon as that gradient is computed or, on a GPU, queued.
       net.backward(ready);
-      // One step of gradient descent with momentum, at a learning rate.
+      // Takes one step of gradient descent with momentum, at the given learning rate.
       net.update(0.1F);
     };
 

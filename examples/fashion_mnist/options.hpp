@@ -10,6 +10,8 @@
 #include <string>
 #include <string_view>
 
+#include <hvcore/compression.hpp>
+
 namespace fashion {
 
 inline constexpr const char* usage = R"(usage: fashion_mnist [OPTION]...
@@ -19,6 +21,7 @@ inline constexpr const char* usage = R"(usage: fashion_mnist [OPTION]...
   --epochs N         passes over the data (5)
   --batch N          examples in a step, over all ranks (120)
   --steps N          stop after N steps, and print the loss of each
+  --int8             send gradients between hosts in 8 bits
 If a rank is lost the others carry on, unless mpirun started them.)";
 
 struct options {
@@ -29,6 +32,7 @@ struct options {
   int epochs = 5;
   int batch = 120;
   int steps = 0;
+  hvcore::compression compression = hvcore::compression::none;
 };
 
 inline int positive_number(const std::string& flag, std::string_view text) {
@@ -41,15 +45,16 @@ inline int positive_number(const std::string& flag, std::string_view text) {
 }
 
 inline options parse_options(int argc, char** argv) {
-  constexpr std::array<::option, 8> known{{{"ranks", required_argument, nullptr, 'r'},
+  constexpr std::array<::option, 9> known{{{"ranks", required_argument, nullptr, 'r'},
                                            {"checkpoints", required_argument, nullptr, 'c'},
                                            {"data", required_argument, nullptr, 'd'},
                                            {"epochs", required_argument, nullptr, 'e'},
                                            {"batch", required_argument, nullptr, 'b'},
                                            {"steps", required_argument, nullptr, 's'},
+                                           {"int8", no_argument, nullptr, '8'},
                                            {"help", no_argument, nullptr, 'h'}}};
   options chosen;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread so far.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the program has not yet started a thread.
   for (int flag = 0; (flag = ::getopt_long(argc, argv, "h", known.data(), nullptr)) != -1;) {
     switch (flag) {
       case 'r':
@@ -69,6 +74,9 @@ inline options parse_options(int argc, char** argv) {
         break;
       case 's':
         chosen.steps = positive_number("--steps", optarg);
+        break;
+      case '8':
+        chosen.compression = hvcore::compression::int8;
         break;
       case 'h':
         chosen.help = true;

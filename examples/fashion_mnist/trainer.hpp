@@ -1,5 +1,6 @@
-// Data-parallel training. Every rank shuffles alike and takes its share of each batch, so any
-// number of ranks computes the same step, and the survivors of a loss can simply repeat it.
+// The data-parallel training loop. Every rank shuffles the data in the same way and takes its share
+// of each batch. Any number of ranks therefore computes the same step, and after a rank is lost the
+// survivors can repeat that step.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +30,7 @@ struct job {
   dataset test;
 };
 
-/// Goes on from a checkpoint, for as long as one communicator lasts.
+/// Trains on one communicator, starting from a checkpoint. Each recovery makes a new trainer.
 template <network Network, class Communicator>
 class trainer {
  public:
@@ -60,7 +61,8 @@ class trainer {
       }
       const float share_done =
           static_cast<float>(done_.steps) / static_cast<float>(std::max(steps, planned));
-      run_step(training, std::span(order).subspan(place * batch, batch), 0.05F * (1 - share_done));
+      run_step(training, std::span(order).subspan(place * batch, batch), 0.05F * (1 - share_done),
+               chosen.compression);
       if (done_.steps % report_every == 0) {
         say("  step %5zu of %zu: loss %.6f\n", done_.steps, steps,
             std::exchange(done_.recent_loss, 0) / static_cast<double>(report_every * batch));
@@ -78,18 +80,20 @@ class trainer {
  private:
   static constexpr std::size_t commit_every = 50;
 
-  void run_step(const dataset& data, std::span<const std::size_t> batch, float learning_rate) {
+  void run_step(const dataset& data, std::span<const std::size_t> batch, float learning_rate,
+                hvcore::compression method) {
     const double per_example = 1 / static_cast<double>(batch.size());
     const std::span<const std::size_t> own = own_share(batch);
     std::array totals{model_.forward(data, own).loss, fingerprint_of(own)};
 
-    // Each gradient is on its way while backpropagation computes the next.
+    // Each gradient is reduced while backpropagation computes the next.
     std::vector<hvcore::request> requests;
     requests.push_back(comm_.allreduce_async(hvcore::tensor_view(totals), {.name = "totals"}));
     model_.backward([&](const auto& ready) {
-      requests.push_back(comm_.allreduce_async(
-          ready.gradient,
-          {.name = ready.name, .postscale = per_example, .stream = model_.stream()}));
+      requests.push_back(comm_.allreduce_async(ready.gradient, {.name = ready.name,
+                                                                .postscale = per_example,
+                                                                .compression = method,
+                                                                .stream = model_.stream()}));
     });
     hvcore::wait_all(requests, model_.stream());
 
@@ -109,7 +113,8 @@ class trainer {
         100 * accuracy, elapsed.count(), examples.size());
   }
 
-  /// Adds up exactly, however the examples are shared out.
+  /// Returns a checksum of the examples, which reveals one that was skipped or repeated. The ranks'
+  /// checksums add up exactly to that of the whole batch, however the batch is divided.
   static double fingerprint_of(std::span<const std::size_t> examples) {
     return static_cast<double>(std::accumulate(examples.begin(), examples.end(), examples.size()));
   }

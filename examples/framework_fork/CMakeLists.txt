@@ -1,5 +1,5 @@
-# A framework in miniature that keeps its own copy of hvcore's headers. Two of its shared libraries
-# use them, both hide their symbols, and its users see nothing of hvcore but the exceptions.
+# This is a small framework that keeps its own copy of hvcore's headers. Two of its shared libraries
+# use those headers, and both hide their symbols. Its users see only hvcore's exceptions.
 cmake_minimum_required(VERSION 3.22)
 project(mini LANGUAGES CXX)
 

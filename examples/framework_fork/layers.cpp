@@ -6,7 +6,7 @@
 #include "world.hpp"
 
 float mini::fit(world& ranks, float target, std::size_t width) {
-  // A communicator that this library makes finds the ranks that the other has started.
+  // A communicator made in this library must find the ranks that libmini_runtime has started.
   if (hvcore::communicator<hvcore::shm_backend>().size() != ranks.comm.size()) {
     throw std::logic_error("the libraries do not see the same ranks");
   }

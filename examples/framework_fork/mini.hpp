@@ -1,4 +1,4 @@
-// The framework's public interface.
+// This is the framework's public interface. It does not mention hvcore.
 #pragma once
 
 #include <cstddef>
@@ -8,11 +8,12 @@ namespace mini {
 
 struct world;
 
-/// In libmini_runtime. Calls `work` on that many ranks, which are threads.
+/// Calls `work` on each of `ranks` threads. libmini_runtime defines this function.
 [[gnu::visibility("default")]] void launch(int ranks,
                                            const std::function<void(world&, int rank)>& work);
 
-/// In libmini_layers. Returns the point nearest to every rank's `target`, by gradient descent.
+/// Finds the point that is nearest to all ranks' `target`s by gradient descent, and returns its
+/// last coordinate. Every rank must call this function, which libmini_layers defines.
 [[gnu::visibility("default")]] float fit(world& ranks, float target, std::size_t width);
 
 }  // namespace mini

@@ -1,4 +1,5 @@
-# A project of its own: cmake -B build -DCMAKE_PREFIX_PATH="HVCORE_PREFIX;LIBTORCH_PREFIX"
+# This is a project of its own. Configure it with:
+#   cmake -B build -DCMAKE_PREFIX_PATH="HVCORE_PREFIX;LIBTORCH_PREFIX"
 cmake_minimum_required(VERSION 3.22)
 project(convnet LANGUAGES CXX)
 

@@ -1,6 +1,6 @@
-// A convolutional network on Fashion-MNIST, on as many ranks as the launcher starts.
+// Trains a convolutional network on Fashion-MNIST, on as many ranks as the launcher starts.
 // usage: mpirun -n 2 convnet DIRECTORY [EPOCHS]
-// The directory has the four files, unpacked: LibTorch's reader takes no gzip.
+// The directory must hold the data set's four files, unpacked, since LibTorch cannot read gzip.
 
 #include <cstdio>
 #include <stdexcept>
@@ -66,7 +66,7 @@ int main(int argc, char** argv) try {
   if (argc < 2 || argc > 3) {
     throw std::invalid_argument("usage: convnet DIRECTORY [EPOCHS]");
   }
-  torch::set_num_threads(1);  // A core for each rank.
+  torch::set_num_threads(1);  // Each rank gets one core.
   train(dataset(argv[1]), dataset(argv[1], dataset::Mode::kTest),
         argc > 2 ? std::stoi(argv[2]) : 3);
 } catch (const c10::Error& problem) {

@@ -1,4 +1,5 @@
-// Views whose element type and space are known at run time: a framework's, or those of a group.
+// Views whose element type and memory space are known only at run time, as those of a framework's
+// tensors are, and the lists of views that grouped collectives take.
 #pragma once
 
 #include <concepts>
@@ -8,23 +9,27 @@
 #include <span>
 #include <type_traits>
 
+#include <hvcore/detail/kernels/cpu/kernel_lookup.hpp>
+#include <hvcore/detail/support/bytes.hpp>  // Users get const_bytes through this header.
 #include <hvcore/element.hpp>
-#include <hvcore/kernels/kernel_set.hpp>
+#include <hvcore/reduction.hpp>
 #include <hvcore/tensor_view.hpp>
 
 namespace hvcore {
 namespace detail {
 
-/// A view without its type. It refers to the layout of the view it was made from.
+/// A type-erased view, as the engine takes it. It points to the layout of the view that it was made
+/// from, and must not outlive that view.
 struct raw_view {
-  std::byte* data = nullptr;  ///< Written through only if that view allowed it.
+  std::byte* data = nullptr;  ///< Never written through if the original view was read-only.
   element_info element{};
-  const kernel_set* kernels = nullptr;
+  const kernel_set* kernels = nullptr;  ///< May be null, unless the CPU is to reduce the elements.
   const layout* where = nullptr;
   bool on_device = false;
 };
 
-/// Whether the element type's CPU kernels are wanted, and therefore compiled.
+/// Whether a raw_view needs the CPU kernels of its element type. A header-only program compiles
+/// only the kernels that it asks for.
 enum class with_kernels : bool { no, yes };
 
 template <with_kernels Kernels, class T, class Space>
@@ -44,41 +49,7 @@ raw_view erase_type(const tensor_view<Void, any_space>& view) {
   return raw_view_of(view);
 }
 
-/// Calls `visit(T{})` for the reducible `T` that `type` stands for.
-template <class Visit>
-auto visit_element_type(element_type type, Visit visit) {
-  switch (type) {
-    case element_type::int8:
-      return visit(std::int8_t{});
-    case element_type::int16:
-      return visit(std::int16_t{});
-    case element_type::int32:
-      return visit(std::int32_t{});
-    case element_type::int64:
-      return visit(std::int64_t{});
-    case element_type::uint8:
-      return visit(std::uint8_t{});
-    case element_type::uint16:
-      return visit(std::uint16_t{});
-    case element_type::uint32:
-      return visit(std::uint32_t{});
-    case element_type::uint64:
-      return visit(std::uint64_t{});
-    case element_type::float16:
-      return visit(float16{});
-    case element_type::bfloat16:
-      return visit(bfloat16{});
-    case element_type::float32:
-      return visit(float{});
-    case element_type::float64:
-      return visit(double{});
-    case element_type::boolean:
-      return visit(bool{});
-    default:
-      raise<usage_error>({"that element_type does not say how large an element is"});
-  }
-}
-
+/// Throws usage_error unless `element` and `on_device` describe `T`s in `Space`.
 template <class T, class Space>
 void check_holds(element_info element, bool on_device) {
   if (element != element_of<T>) {
@@ -92,8 +63,12 @@ void check_holds(element_info element, bool on_device) {
 
 }  // namespace detail
 
-/// `Void` is `void`, or `const void` for a view that only reads. Any tensor_view converts to this,
-/// and every collective but sparse_allreduce takes it.
+/// A view whose element type and memory space are run-time values. Use it by the names any_view and
+/// any_const_view, for which `Void` is `void` and `const void`.
+///
+/// Every tensor_view converts to it, and every collective but sparse_allreduce takes it. What the
+/// compiler checks for a typed view is checked when the collective is called. It does not keep the
+/// elements alive.
 template <class Void>
 class tensor_view<Void, any_space> {
   static_assert(std::is_void_v<Void>, "hvcore: a view in any_space has no element type");
@@ -102,39 +77,67 @@ class tensor_view<Void, any_space> {
   using value_type = void;
   using space = any_space;
 
+  /// Makes an empty view of opaque elements in host memory.
   tensor_view() = default;
 
+  /// Views the same elements as `view`.
   template <class T, class Space>
     requires std::convertible_to<T*, Void*>
   tensor_view(const tensor_view<T, Space>& view)  // NOLINT(*-explicit-*)
       : tensor_view(detail::erase_type<detail::with_kernels::yes>(view)) {}
 
-  /// Without `strides` it is contiguous. Using this compiles the kernels of every type.
+  /// Views elements of the given type, which are contiguous if `strides` is empty. Strides count
+  /// elements. Throws usage_error if `type` is `opaque`, or if the extents and strides are not
+  /// valid for a tensor_view.
+  ///
+  /// In a header-only build, using this constructor compiles the kernels of every element type.
   tensor_view(Void* data, element_type type, const shape& extents, const stride_list& strides = {},
               bool on_device = false)
-      : data_(data), on_device_(on_device) {
-    detail::visit_element_type(type, [&]<class T>(T /*element*/) {
-      element_ = element_of<T>;
-      kernels_ = detail::kernels_for<T>();
-    });
+      : data_(data),
+        element_(detail::info_of(type)),
+        kernels_(detail::kernels_for<Void>(type)),
+        on_device_(on_device) {
+    if (!detail::is_reducible(type)) {
+      detail::raise<usage_error>({"that element_type does not say how large an element is"});
+    }
     layout_ = strides.empty() ? detail::layout(extents, element_.size)
                               : detail::layout(extents, strides, element_.size);
   }
 
+  /// Returns the address of the element whose indices are all zero.
   [[nodiscard]] Void* data() const { return data_; }
+
+  /// Returns the type and size of the elements.
   [[nodiscard]] element_info element() const { return element_; }
+
+  /// Whether the elements are in GPU memory.
   [[nodiscard]] bool on_device() const { return on_device_; }
+
+  /// Returns the number of elements.
   [[nodiscard]] std::size_t size() const { return layout_.count(); }
+
+  /// Returns the size of the elements in bytes, without any gaps between them.
   [[nodiscard]] std::size_t size_bytes() const { return size() * element_.size; }
+
+  /// Whether there are no elements.
   [[nodiscard]] bool empty() const { return size() == 0; }
+
+  /// Returns the extents, outermost first.
   [[nodiscard]] const shape& extents() const { return layout_.extents(); }
+
+  /// Returns one extent. `dimension` must be less than `extents().size()`.
   [[nodiscard]] std::size_t extent(std::size_t dimension) const { return extents()[dimension]; }
+
+  /// Returns the distance between neighbouring elements along `dimension`, counted in elements.
   [[nodiscard]] std::ptrdiff_t stride(std::size_t dimension) const {
     return layout_.stride(dimension);
   }
+
+  /// Whether the elements lie in row-major order with no gaps.
   [[nodiscard]] bool is_contiguous() const { return layout_.is_contiguous(); }
 
-  /// Throws usage_error unless the elements are `T`s in `Space`.
+  /// Returns a typed view of the same elements, which is read-only if this one is. Throws
+  /// usage_error unless the elements are `T`s in `Space`.
   template <class T, class Space = host_space>
   [[nodiscard]] auto view() const {
     using held = std::conditional_t<std::is_const_v<Void>, const T, T>;
@@ -146,7 +149,8 @@ class tensor_view<Void, any_space> {
     return tensor_view<held, Space>(static_cast<held*>(data_), extents(), strides);
   }
 
-  /// Other, contiguous elements of the same type and space.
+  /// Returns a view of the contiguous elements at `data`, with the element type and space of this
+  /// one.
   [[nodiscard]] tensor_view rebind(Void* data, const shape& extents) const {
     tensor_view other = *this;
     other.data_ = data;
@@ -175,7 +179,10 @@ class tensor_view<Void, any_space> {
   bool on_device_ = false;
 };
 
+/// A writable view whose element type and memory space are known at run time.
 using any_view = tensor_view<void, any_space>;
+
+/// A read-only view whose element type and memory space are known at run time.
 using any_const_view = tensor_view<const void, any_space>;
 
 namespace detail {
@@ -185,10 +192,12 @@ raw_view erase_type(const raw_view& view) {
   return view;
 }
 
-/// Refers to an array of views of any one type.
+/// A type-erased reference to an array of views, all of one C++ type. It must not outlive the
+/// array.
 class view_list {
  public:
-  view_list() = default;
+  /// This is not constexpr, or GCC would clear each `call` by `rep stos`, which is slow to start.
+  view_list() noexcept {}  // NOLINT(*-use-equals-default)
 
   template <with_kernels Kernels, class View>
   static view_list of(const View* views, std::size_t size = 1) {
@@ -212,9 +221,9 @@ class view_list {
 
 }  // namespace detail
 
-/// The tensors of a grouped collective, as an argument: a braced list of views of any types, or a
-/// contiguous range of `tensor_view<T>` or of `AnyView`. It refers to the list and must not be
-/// kept.
+/// The tensors of a grouped collective. It converts from a braced list of views of any element
+/// types, or from a contiguous range of `tensor_view<T>` or of `AnyView`. It refers to that list
+/// without copying it, so use it only as a function argument.
 template <class AnyView>
 class basic_view_group {
  public:
@@ -232,7 +241,10 @@ class basic_view_group {
   detail::view_list list_;
 };
 
+/// A group of tensors that a collective may write.
 using view_group = basic_view_group<any_view>;
+
+/// A group of tensors that a collective only reads.
 using const_view_group = basic_view_group<any_const_view>;
 
 }  // namespace hvcore

@@ -1,6 +1,6 @@
+// The communicator, through which a rank makes all its collective calls.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <exception>
@@ -13,46 +13,60 @@
 #include <vector>
 
 #include <hvcore/backend.hpp>
-#include <hvcore/engine/timeline/start.hpp>
-#include <hvcore/front/arguments.hpp>
-#include <hvcore/front/calls.hpp>
-#include <hvcore/front/membership.hpp>
-#include <hvcore/front/recovery.hpp>
-#include <hvcore/front/sources.hpp>
-#include <hvcore/front/sparse.hpp>
+#include <hvcore/detail/api/arguments.hpp>
+#include <hvcore/detail/api/calls.hpp>
+#include <hvcore/detail/api/outputs.hpp>
+#include <hvcore/detail/api/sparse.hpp>
+#include <hvcore/detail/interface/engine_api.hpp>
+#include <hvcore/detail/recovery/regroup.hpp>
+#include <hvcore/detail/recovery/spare_rank_source.hpp>
 #include <hvcore/fusion_buffer.hpp>
+#include <hvcore/fwd.hpp>
+#include <hvcore/limits.hpp>
 #include <hvcore/request.hpp>
-#include <hvcore/support/out_of_sight.hpp>
-#include <hvcore/support/owned.hpp>
+#include <hvcore/version.hpp>
 
 namespace hvcore {
 
-/// One rank's end of a group. Move-only. Any thread may call it, and several at once.
+/// One rank's handle on a group of ranks, like an MPI communicator. `Backend` must satisfy the
+/// concept `backend`. A communicator is move-only. Any thread may call it, and several at once.
 ///
-/// Ranks match calls by name, in whatever order they make them; unnamed calls match by their order
-/// among unnamed calls. Each collective blocks, and has an `_async` form that returns a request.
-/// docs/api.md has the details.
-template <backend Backend>
+/// Every rank must make every collective call. Each collective blocks, and has an `_async` form
+/// that returns a request. Ranks match calls by `options.name`, so named `_async` calls may start
+/// in any order. Blocking calls on one thread need the same order on all ranks. Unnamed calls match
+/// by their order among unnamed calls.
+///
+/// Every collective may throw the following. After the first two, the communicator stays usable.
+/// - usage_error, if this rank's arguments are wrong.
+/// - mismatch_error, if the ranks disagree about the collective, types, shapes or options.
+/// - peer_error, timeout_error or backend_error, if a rank is lost or late, or the backend fails.
+template <class Backend>
 class communicator {
+  static_assert(hvcore::backend<Backend>, "hvcore: this type is not a backend");
+
   template <class T>
   using value_t = std::remove_cv_t<T>;
   using as = detail::arguments<Backend>;
+  using kind = detail::collective;
 
  public:
   using backend_type = Backend;
 
-  /// Where fusion buffers are unless one asks otherwise. Tensors in host_space always work.
+  /// The default memory space of fusion buffers. Tensors in host_space work on every backend.
   using space = std::conditional_t<detail::device_backend<Backend>, cuda_space, host_space>;
 
-  /// Connects to the other ranks, all of which must construct theirs.
+  /// Connects to the other ranks, with the settings from the environment. It blocks until all ranks
+  /// have constructed their communicators, and throws timeout_error after config::start_timeout.
   communicator()
     requires std::default_initializable<Backend>
       : communicator(Backend()) {}
 
+  /// Connects to the other ranks. Throws mismatch_error if settings that must be equal are not.
   explicit communicator(const config& settings)
     requires std::default_initializable<Backend>
       : communicator(Backend(), settings) {}
 
+  /// Connects to the other ranks through a backend that the caller has constructed.
   explicit communicator(Backend chosen, const config& settings = {})
       : communicator(std::move(chosen), settings, {}) {
     if (!settings.timeline.empty()) {
@@ -60,429 +74,511 @@ class communicator {
     }
   }
 
+  /// Leaves `other` empty.
   communicator(communicator&& other) noexcept = default;
 
+  /// Shuts the previous communicator down, and leaves `other` empty.
   communicator& operator=(communicator&& other) noexcept {
     communicator previous(std::move(other));
     engine_.swap(previous.engine_);
+    std::swap(exceptions_at_start_, previous.exceptions_at_start_);
     return *this;
   }
 
-  /// As shutdown(). It does not wait for the other ranks.
+  /// Calls shutdown(), which does not wait for the other ranks.
   ~communicator() {
-    shutdown(std::uncaught_exceptions() != 0 ? "an exception was propagating" : "");
+    const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+    shutdown(unwinding ? "an exception was propagating" : "");
   }
 
-  /// False after a move, and for the result of a split() or subgroup() that left this rank out.
+  /// Is false after a move, and if split() or subgroup() left this rank out. Most other calls on
+  /// such an empty communicator throw usage_error.
   explicit operator bool() const { return engine_ != nullptr; }
 
-  [[nodiscard]] int rank() const { return engine().place().rank; }
-  [[nodiscard]] int size() const { return engine().place().size; }
-  [[nodiscard]] int local_rank() const { return engine().place().local_rank; }
-  [[nodiscard]] int local_size() const { return engine().place().local_size; }
-  [[nodiscard]] int cross_rank() const { return engine().place().cross_rank; }
-  [[nodiscard]] int cross_size() const { return engine().place().cross_size; }
+  /// Returns this rank's number in the group, from 0 to size() - 1.
+  [[nodiscard]] int rank() const { return group().place.rank; }
 
-  /// For the result of split(), subgroup() or shrink(): what each rank was in the communicator that
-  /// it came from. Ranks that replace lost ones are not listed, and have an empty list themselves.
-  [[nodiscard]] std::span<const int> parent_ranks() const {
-    return engine().trace().ancestry().parent_ranks;
-  }
+  /// Returns the number of ranks in the group.
+  [[nodiscard]] int size() const { return group().place.size; }
 
-  /// Whether this communicator is the first of a process that spawn() started for a lost rank.
-  [[nodiscard]] bool is_replacement() const { return engine().trace().ancestry().is_replacement; }
+  /// Returns this rank's number among the ranks on its host.
+  [[nodiscard]] int local_rank() const { return group().place.local_rank; }
 
-  /// The CUDA device that this rank's tensors in cuda_space must be on.
+  /// Returns the number of ranks on this rank's host.
+  [[nodiscard]] int local_size() const { return group().place.local_size; }
+
+  /// Returns this rank's number among the ranks that have the same local_rank().
+  [[nodiscard]] int cross_rank() const { return group().place.cross_rank; }
+
+  /// Returns the number of ranks that have the same local_rank(), one on each host at most.
+  [[nodiscard]] int cross_size() const { return group().place.cross_size; }
+
+  /// If split(), subgroup() or shrink() made this communicator, returns the number that each rank
+  /// had in the parent. The list leaves out replacement ranks. On a replacement rank, it is empty.
+  [[nodiscard]] std::span<const int> parent_ranks() const { return group().origin.parent_ranks; }
+
+  /// Whether this is the first communicator of a process that spawn() started for a lost rank.
+  [[nodiscard]] bool is_replacement() const { return group().origin.is_replacement; }
+
+  /// Returns the CUDA device that this rank's GPU tensors must be on.
   [[nodiscard]] int device() const
     requires detail::device_backend<Backend>
   {
-    return engine().gpu()->ordinal();
+    return group().gpu->ordinal();
   }
 
-  /// Waits for all that wait(stream) has left on the GPU, and throws if any of it failed.
+  /// Waits for all collectives that are still queued on the GPU, and throws if any of them failed.
   void synchronize()
     requires detail::device_backend<Backend>
   {
-    engine().wait(engine().gpu()->last_batch(), nullptr);
+    detail::engine_api::wait_for_gpu(engine(), group().gpu->last_batch(), nullptr);
   }
 
-  [[nodiscard]] const Backend& backend() const { return link().wrapped(); }
-  [[nodiscard]] const config& settings() const { return engine().settings(); }
-  [[nodiscard]] statistics stats() const { return engine().stats(); }
+  /// Returns the backend, which the communicator owns.
+  [[nodiscard]] const Backend& backend() const { return transport().wrapped(); }
 
-  /// `stem` and a number that this communicator has not given before. Ranks that ask in the same
-  /// order get the same names, so that parts of a program can name their calls apart.
+  /// Returns the settings with which the communicator was made.
+  [[nodiscard]] const config& settings() const { return group().settings; }
+
+  /// Returns what this rank has done since the communicator was made. It involves no other rank.
+  [[nodiscard]] statistics stats() const { return detail::engine_api::stats(engine()); }
+
+  /// Returns `stem` followed by a number that this communicator has not returned before. Ranks that
+  /// ask in the same order get the same names, so the parts of a program can keep their names
+  /// apart.
   [[nodiscard]] std::string unique_name(std::string_view stem) {
-    return detail::concat({stem, engine().next_serial_number()}).str();
+    return detail::concat({stem, detail::engine_api::next_serial_number(engine())});
   }
 
-  /// Ends the communicator: pending and later calls throw usage_error here, and a rank that needs
-  /// this one gets a peer_error with the `reason`. Safe while other threads are making calls.
+  /// Ends the communicator without waiting for the other ranks. Pending and later calls throw
+  /// usage_error on this rank. A rank that still needs this one gets a peer_error with the
+  /// `reason`. It is safe to call while other threads are making calls.
   void shutdown(std::string_view reason = {}) noexcept {
     if (engine_) {
-      detail::out_of_sight([&] { engine_->shut_down(reason); });
+      detail::engine_api::shut_down(*engine_, reason);
     }
   }
 
-  // ---- allreduce: every rank gets the reduction of all ranks' tensors ----
+  // ---- Allreduce ----
 
+  /// Replaces `tensor` by the element-wise reduction of all ranks' tensors, which is their sum by
+  /// default. The tensors must have the same type and shape. Every rank gets the same bits.
   template <class T, class Space>
   void allreduce(const tensor_view<T, Space>& tensor, const allreduce_options& options = {}) {
-    run(detail::calls::allreduce(as::reduced_in_place(tensor), options));
+    run(detail::calls::in_place<kind::allreduce>(as::reduced_in_place(tensor), options));
   }
 
+  /// Starts an allreduce() in place. Leave `tensor` alone until the request has finished.
   template <class T, class Space>
   [[nodiscard]] request allreduce_async(const tensor_view<T, Space>& tensor,
                                         const allreduce_options& options = {}) {
-    return start(detail::calls::allreduce(as::reduced_in_place(tensor), options));
+    return start(detail::calls::in_place<kind::allreduce>(as::reduced_in_place(tensor), options));
   }
 
+  /// Writes the element-wise reduction of all ranks' inputs to `output`. The output may be the
+  /// input itself, but must not overlap it in any other way.
   template <class In, class InSpace, class Out, class OutSpace>
   void allreduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
                  const allreduce_options& options = {}) {
-    run(detail::calls::into(as::output_for(input, output),
-                            detail::calls::allreduce(as::reduced_input(input), options)));
+    run(detail::calls::out_of_place<kind::allreduce>(as::reduced_input(input),
+                                                     as::output_for(input, output), options));
   }
 
+  /// Starts an allreduce() into `output`. Do not touch the tensors until the request has finished.
   template <class In, class InSpace, class Out, class OutSpace>
   [[nodiscard]] request allreduce_async(const tensor_view<In, InSpace>& input,
                                         const tensor_view<Out, OutSpace>& output,
                                         const allreduce_options& options = {}) {
-    return start(detail::calls::into(as::output_for(input, output),
-                                     detail::calls::allreduce(as::reduced_input(input), options)));
+    return start(detail::calls::out_of_place<kind::allreduce>(
+        as::reduced_input(input), as::output_for(input, output), options));
   }
 
-  // ---- reduce: only the root gets it; the other ranks' tensors and outputs are left alone ----
+  // ---- Reduce ----
 
+  /// Replaces the tensor of rank `options.root` by the element-wise reduction of all ranks'
+  /// tensors. The other ranks' tensors stay as they are.
   template <class T, class Space>
   void reduce(const tensor_view<T, Space>& tensor, const reduce_options& options = {}) {
-    run(detail::calls::reduce(as::reduced_in_place(tensor), options));
+    run(detail::calls::in_place<kind::reduce>(as::reduced_in_place(tensor), options));
   }
 
+  /// Starts a reduce() in place. Leave `tensor` alone until the request has finished.
   template <class T, class Space>
   [[nodiscard]] request reduce_async(const tensor_view<T, Space>& tensor,
                                      const reduce_options& options = {}) {
-    return start(detail::calls::reduce(as::reduced_in_place(tensor), options));
+    return start(detail::calls::in_place<kind::reduce>(as::reduced_in_place(tensor), options));
   }
 
+  /// Writes the element-wise reduction of all ranks' inputs to `output` on rank `options.root`. The
+  /// other ranks' outputs are not used, and may be empty.
   template <class In, class InSpace, class Out, class OutSpace>
   void reduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
               const reduce_options& options = {}) {
-    run(detail::calls::into(as::output_for(input, output),
-                            detail::calls::reduce(as::reduced_input(input), options)));
+    run(detail::calls::out_of_place<kind::reduce>(as::reduced_input(input),
+                                                  as::output_for(input, output), options));
   }
 
+  /// Starts a reduce() into `output`. Do not touch the tensors until the request has finished.
   template <class In, class InSpace, class Out, class OutSpace>
   [[nodiscard]] request reduce_async(const tensor_view<In, InSpace>& input,
                                      const tensor_view<Out, OutSpace>& output,
                                      const reduce_options& options = {}) {
-    return start(detail::calls::into(as::output_for(input, output),
-                                     detail::calls::reduce(as::reduced_input(input), options)));
+    return start(detail::calls::out_of_place<kind::reduce>(as::reduced_input(input),
+                                                           as::output_for(input, output), options));
   }
 
-  // ---- reducescatter: each rank gets the rows of it that shard_rows() gives ----
+  // ---- Reducescatter ----
 
+  /// Reduces all ranks' inputs element by element, and returns this rank's rows of the result,
+  /// which are those that shard_rows() gives. The inputs must have the same type and shape.
   template <class T, class Space>
   [[nodiscard]] tensor<value_t<T>, Space> reducescatter(const tensor_view<T, Space>& input,
                                                         const reducescatter_options& options = {}) {
-    return run(detail::calls::reducescatter(as::reduced_input(input), options),
-               detail::tensor_source<value_t<T>, Space>());
+    return run(detail::calls::make<kind::reducescatter>(as::reduced_input(input), options),
+               detail::tensor_output<value_t<T>, Space>());
   }
 
+  /// Starts a reducescatter(). Leave `input` alone until the request has finished.
   template <class T, class Space>
   [[nodiscard]] basic_request<tensor<value_t<T>, Space>> reducescatter_async(
       const tensor_view<T, Space>& input, const reducescatter_options& options = {}) {
-    return start(detail::calls::reducescatter(as::reduced_input(input), options),
-                 detail::tensor_source<value_t<T>, Space>());
+    return start(detail::calls::make<kind::reducescatter>(as::reduced_input(input), options),
+                 detail::tensor_output<value_t<T>, Space>());
   }
 
+  /// Writes this rank's rows of the reduction to `output`, which is a view or an allocator. The
+  /// output may be those same rows of `input`.
   template <class T, class Space, output_for<value_t<T>, Space> Output>
   void reducescatter(const tensor_view<T, Space>& input, Output output,
                      const reducescatter_options& options = {}) {
-    run(detail::calls::reducescatter(as::reduced_input(input), options),
-        detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+    run(detail::calls::make<kind::reducescatter>(as::reduced_input(input), options),
+        detail::caller_output<tensor_view<value_t<T>, Space>, Output&>(output));
   }
 
+  /// Starts a reducescatter() into `output`. Do not touch the tensors until the request has
+  /// finished.
   template <class T, class Space, output_for<value_t<T>, Space> Output>
   [[nodiscard]] request reducescatter_async(const tensor_view<T, Space>& input, Output output,
                                             const reducescatter_options& options = {}) {
-    return start(detail::calls::reducescatter(as::reduced_input(input), options),
-                 detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+    return start(detail::calls::make<kind::reducescatter>(as::reduced_input(input), options),
+                 detail::caller_output<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
-  // ---- broadcast: every rank gets the root's tensor ----
+  // ---- Broadcast ----
 
+  /// Overwrites `tensor` with that of rank `options.root`. All must have the same type and shape.
   template <class T, class Space>
   void broadcast(const tensor_view<T, Space>& tensor, const broadcast_options& options = {}) {
-    run(detail::calls::broadcast(as::in_place(tensor), options));
+    run(detail::calls::in_place<kind::broadcast>(as::in_place(tensor), options));
   }
 
+  /// Starts a broadcast(). Leave `tensor` alone until the request has finished.
   template <class T, class Space>
   [[nodiscard]] request broadcast_async(const tensor_view<T, Space>& tensor,
                                         const broadcast_options& options = {}) {
-    return start(detail::calls::broadcast(as::in_place(tensor), options));
+    return start(detail::calls::in_place<kind::broadcast>(as::in_place(tensor), options));
   }
 
-  // ---- allgather: every rank gets all ranks' rows, in rank order; their numbers may differ ----
+  // ---- Allgather ----
 
+  /// Returns the rows of all ranks' inputs, in rank order. The number of rows, which is the first
+  /// extent, may differ between ranks. The type and the other extents must be the same.
   template <class T, class Space>
   [[nodiscard]] tensor<value_t<T>, Space> allgather(const tensor_view<T, Space>& input,
                                                     const allgather_options& options = {}) {
-    return run(detail::calls::allgather(as::input(input), options),
-               detail::tensor_source<value_t<T>, Space>());
+    return run(detail::calls::make<kind::allgather>(as::input(input), options),
+               detail::tensor_output<value_t<T>, Space>());
   }
 
+  /// Starts an allgather(). Leave `input` alone until the request has finished.
   template <class T, class Space>
   [[nodiscard]] basic_request<tensor<value_t<T>, Space>> allgather_async(
       const tensor_view<T, Space>& input, const allgather_options& options = {}) {
-    return start(detail::calls::allgather(as::input(input), options),
-                 detail::tensor_source<value_t<T>, Space>());
+    return start(detail::calls::make<kind::allgather>(as::input(input), options),
+                 detail::tensor_output<value_t<T>, Space>());
   }
 
+  /// Writes the rows of all ranks' inputs to `output`, which is a view or an allocator. The input
+  /// may be this rank's rows of the output.
   template <class T, class Space, output_for<value_t<T>, Space> Output>
   void allgather(const tensor_view<T, Space>& input, Output output,
                  const allgather_options& options = {}) {
-    run(detail::calls::allgather(as::input(input), options),
-        detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+    run(detail::calls::make<kind::allgather>(as::input(input), options),
+        detail::caller_output<tensor_view<value_t<T>, Space>, Output&>(output));
   }
 
+  /// Starts an allgather() into `output`. Do not touch the tensors until the request has finished.
   template <class T, class Space, output_for<value_t<T>, Space> Output>
   [[nodiscard]] request allgather_async(const tensor_view<T, Space>& input, Output output,
                                         const allgather_options& options = {}) {
-    return start(detail::calls::allgather(as::input(input), options),
-                 detail::output_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+    return start(detail::calls::make<kind::allgather>(as::input(input), options),
+                 detail::caller_output<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
-  // ---- alltoall: each rank sends consecutive rows to each rank ----
+  // ---- Alltoall ----
 
+  /// Sends `options.splits[r]` consecutive rows of `input` to each rank r. Without splits, the rows
+  /// must divide evenly. Returns the received rows in rank order, and how many each rank sent.
   template <class T, class Space>
   [[nodiscard]] alltoall_result<value_t<T>, Space> alltoall(const tensor_view<T, Space>& input,
                                                             const alltoall_options& options = {}) {
-    return run(detail::calls::alltoall(as::input(input), options),
-               detail::alltoall_source<value_t<T>, Space>());
+    return run(detail::calls::make<kind::alltoall>(as::input(input), options),
+               detail::alltoall_output<value_t<T>, Space>());
   }
 
+  /// Starts an alltoall(). Leave `input` alone until the request has finished.
   template <class T, class Space>
   [[nodiscard]] basic_request<alltoall_result<value_t<T>, Space>> alltoall_async(
       const tensor_view<T, Space>& input, const alltoall_options& options = {}) {
-    return start(detail::calls::alltoall(as::input(input), options),
-                 detail::alltoall_source<value_t<T>, Space>());
+    return start(detail::calls::make<kind::alltoall>(as::input(input), options),
+                 detail::alltoall_output<value_t<T>, Space>());
   }
 
-  /// Returns how many rows came from each rank.
+  /// Writes the received rows to `output`, which is a view or an allocator and must not overlap
+  /// `input`. Returns how many rows each rank sent.
   template <class T, class Space, output_for<value_t<T>, Space> Output>
   std::vector<std::size_t> alltoall(const tensor_view<T, Space>& input, Output output,
                                     const alltoall_options& options = {}) {
-    return run(detail::calls::alltoall(as::input(input), options),
-               detail::splits_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+    return run(detail::calls::make<kind::alltoall>(as::input(input), options),
+               detail::splits_output<tensor_view<value_t<T>, Space>, Output&>(output));
   }
 
+  /// Starts an alltoall() into `output`. Do not touch the tensors until the request has finished.
   template <class T, class Space, output_for<value_t<T>, Space> Output>
   [[nodiscard]] basic_request<std::vector<std::size_t>> alltoall_async(
       const tensor_view<T, Space>& input, Output output, const alltoall_options& options = {}) {
-    return start(detail::calls::alltoall(as::input(input), options),
-                 detail::splits_source<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+    return start(detail::calls::make<kind::alltoall>(as::input(input), options),
+                 detail::splits_output<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
   }
 
-  // ---- Groups: tensors of any types under one name, matched together and by position ----
+  // ---- Grouped calls ----
 
+  /// Does an allreduce() in place of several tensors of any types, as one call with one name. Ranks
+  /// match the tensors by their position in the group. The tensors must not overlap each other.
   void grouped_allreduce(const view_group& tensors, const allreduce_options& options = {}) {
-    run(detail::calls::allreduce(list_of(tensors), options));
+    run(detail::calls::in_place<kind::allreduce>(list_of(tensors), options));
   }
 
+  /// Starts a grouped_allreduce() in place. Leave the tensors alone until the request has finished.
   [[nodiscard]] request grouped_allreduce_async(const view_group& tensors,
                                                 const allreduce_options& options = {}) {
-    return start(detail::calls::allreduce(list_of(tensors), options));
+    return start(detail::calls::in_place<kind::allreduce>(list_of(tensors), options));
   }
 
+  /// Does an allreduce() of each input into the output at the same position, as one call.
   void grouped_allreduce(const const_view_group& inputs, const view_group& outputs,
                          const allreduce_options& options = {}) {
-    run(detail::calls::into(list_of(outputs), detail::calls::allreduce(list_of(inputs), options)));
+    run(detail::calls::out_of_place<kind::allreduce>(list_of(inputs), list_of(outputs), options));
   }
 
+  /// Starts a grouped_allreduce() into `outputs`. Do not touch the tensors until the request has
+  /// finished.
   [[nodiscard]] request grouped_allreduce_async(const const_view_group& inputs,
                                                 const view_group& outputs,
                                                 const allreduce_options& options = {}) {
     return start(
-        detail::calls::into(list_of(outputs), detail::calls::allreduce(list_of(inputs), options)));
+        detail::calls::out_of_place<kind::allreduce>(list_of(inputs), list_of(outputs), options));
   }
 
+  /// Does an allgather() of each input as one call, and returns the results in the same order.
   [[nodiscard]] std::vector<any_tensor> grouped_allgather(const const_view_group& inputs,
                                                           const allgather_options& options = {}) {
-    return run(detail::calls::allgather(list_of(inputs), options), detail::group_source());
+    return run(detail::calls::make<kind::allgather>(list_of(inputs), options),
+               detail::group_output());
   }
 
+  /// Starts a grouped_allgather(). Leave the inputs alone until the request has finished.
   [[nodiscard]] basic_request<std::vector<any_tensor>> grouped_allgather_async(
       const const_view_group& inputs, const allgather_options& options = {}) {
-    return start(detail::calls::allgather(list_of(inputs), options), detail::group_source());
+    return start(detail::calls::make<kind::allgather>(list_of(inputs), options),
+                 detail::group_output());
   }
 
+  /// Does an allgather() of each input as one call, into the views that `allocator` returns.
   template <group_allocator Allocator>
   void grouped_allgather(const const_view_group& inputs, Allocator allocator,
                          const allgather_options& options = {}) {
-    run(detail::calls::allgather(list_of(inputs), options),
-        detail::group_allocator_source(std::move(allocator)));
+    run(detail::calls::make<kind::allgather>(list_of(inputs), options),
+        detail::caller_group_output(std::move(allocator)));
   }
 
+  /// Starts a grouped_allgather() into the views that `allocator` returns.
   template <group_allocator Allocator>
   [[nodiscard]] request grouped_allgather_async(const const_view_group& inputs, Allocator allocator,
                                                 const allgather_options& options = {}) {
-    return start(detail::calls::allgather(list_of(inputs), options),
-                 detail::group_allocator_source(std::move(allocator)));
+    return start(detail::calls::make<kind::allgather>(list_of(inputs), options),
+                 detail::caller_group_output(std::move(allocator)));
   }
 
+  /// Does a reducescatter() of each input as one call, and returns the results in the same order.
   [[nodiscard]] std::vector<any_tensor> grouped_reducescatter(
       const const_view_group& inputs, const reducescatter_options& options = {}) {
-    return run(detail::calls::reducescatter(list_of(inputs), options), detail::group_source());
+    return run(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+               detail::group_output());
   }
 
+  /// Starts a grouped_reducescatter(). Leave the inputs alone until the request has finished.
   [[nodiscard]] basic_request<std::vector<any_tensor>> grouped_reducescatter_async(
       const const_view_group& inputs, const reducescatter_options& options = {}) {
-    return start(detail::calls::reducescatter(list_of(inputs), options), detail::group_source());
+    return start(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+                 detail::group_output());
   }
 
+  /// Does a reducescatter() of each input as one call, into the views that `allocator` returns.
   template <group_allocator Allocator>
   void grouped_reducescatter(const const_view_group& inputs, Allocator allocator,
                              const reducescatter_options& options = {}) {
-    run(detail::calls::reducescatter(list_of(inputs), options),
-        detail::group_allocator_source(std::move(allocator)));
+    run(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+        detail::caller_group_output(std::move(allocator)));
   }
 
+  /// Starts a grouped_reducescatter() into the views that `allocator` returns.
   template <group_allocator Allocator>
   [[nodiscard]] request grouped_reducescatter_async(const const_view_group& inputs,
                                                     Allocator allocator,
                                                     const reducescatter_options& options = {}) {
-    return start(detail::calls::reducescatter(list_of(inputs), options),
-                 detail::group_allocator_source(std::move(allocator)));
+    return start(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+                 detail::caller_group_output(std::move(allocator)));
   }
 
-  // ---- sparse_allreduce: the sum or average of tensors of which each rank has a few rows ----
+  // ---- Sparse allreduce ----
 
+  /// Sums or averages a large tensor of which each rank has only a few rows, such as the gradient
+  /// of an embedding. `indices[i]` is the row number of `rows[i]`, and absent rows count as zeros.
+  /// Returns every row that any rank has, once, in ascending order of index.
   template <std::integral Index, class T, class Space>
   [[nodiscard]] sparse_rows<value_t<Index>, value_t<T>, Space> sparse_allreduce(
       const tensor_view<Index, Space>& indices, const tensor_view<T, Space>& rows,
       const sparse_allreduce_options& options = {}) {
     return run(detail::sparse_call(as::input(indices), as::reduced_input(rows), options).get(),
-               detail::sparse_source<value_t<Index>, value_t<T>, Space>(options));
+               detail::sparse_output<value_t<Index>, value_t<T>, Space>(options));
   }
 
+  /// Starts a sparse_allreduce(). Do not touch the tensors until the request has finished.
   template <std::integral Index, class T, class Space>
   [[nodiscard]] basic_request<sparse_rows<value_t<Index>, value_t<T>, Space>>
   sparse_allreduce_async(const tensor_view<Index, Space>& indices,
                          const tensor_view<T, Space>& rows,
                          const sparse_allreduce_options& options = {}) {
     return start(detail::sparse_call(as::input(indices), as::reduced_input(rows), options).get(),
-                 detail::sparse_source<value_t<Index>, value_t<T>, Space>(options));
+                 detail::sparse_output<value_t<Index>, value_t<T>, Space>(options));
   }
 
-  // ---- Byte strings, whose lengths only their senders know ----
+  // ---- Byte strings ----
 
-  /// Returns the root's `bytes`.
+  /// Returns the `bytes` of rank `options.root`. The other ranks need not know their length, and
+  /// their own `bytes` are ignored.
   [[nodiscard]] std::string broadcast_bytes(std::string bytes,
                                             const broadcast_options& options = {}) {
-    detail::bytes_source<std::string> source(rank() == options.root ? std::move(bytes) : "");
-    const detail::call call = detail::calls::broadcast_bytes(source.input(), options);
-    return run(call, std::move(source));
+    auto outputs = hold_bytes<kind::broadcast_bytes, std::string>(
+        rank() == options.root ? std::move(bytes) : "", options);
+    return run(detail::calls::make<kind::broadcast_bytes>(outputs.input(), options), outputs);
   }
 
+  /// Starts a broadcast_bytes(). The request keeps the string.
   [[nodiscard]] basic_request<std::string> broadcast_bytes_async(
       std::string bytes, const broadcast_options& options = {}) {
-    detail::bytes_source<std::string> source(rank() == options.root ? std::move(bytes) : "");
-    const detail::call call = detail::calls::broadcast_bytes(source.input(), options);
-    return start(call, std::move(source));
+    auto outputs = hold_bytes<kind::broadcast_bytes, std::string>(
+        rank() == options.root ? std::move(bytes) : "", options);
+    const detail::call call = detail::calls::make<kind::broadcast_bytes>(outputs.input(), options);
+    return start(call, std::move(outputs));
   }
 
-  /// Returns each rank's `bytes`.
+  /// Returns the `bytes` of each rank, in rank order. Their lengths may differ.
   [[nodiscard]] std::vector<std::string> allgather_bytes(std::string bytes,
                                                          const allgather_options& options = {}) {
-    detail::bytes_source<std::vector<std::string>> source(std::move(bytes));
-    const detail::call call = detail::calls::allgather_bytes(source.input(), options);
-    return run(call, std::move(source));
+    auto outputs =
+        hold_bytes<kind::allgather_bytes, std::vector<std::string>>(std::move(bytes), options);
+    return run(detail::calls::make<kind::allgather_bytes>(outputs.input(), options), outputs);
   }
 
+  /// Starts an allgather_bytes(). The request keeps the string.
   [[nodiscard]] basic_request<std::vector<std::string>> allgather_bytes_async(
       std::string bytes, const allgather_options& options = {}) {
-    detail::bytes_source<std::vector<std::string>> source(std::move(bytes));
-    const detail::call call = detail::calls::allgather_bytes(source.input(), options);
-    return start(call, std::move(source));
+    auto outputs =
+        hold_bytes<kind::allgather_bytes, std::vector<std::string>>(std::move(bytes), options);
+    const detail::call call = detail::calls::make<kind::allgather_bytes>(outputs.input(), options);
+    return start(call, std::move(outputs));
   }
 
   // ---- Synchronisation ----
 
-  /// Returns when every rank that has not joined has called it. Other requests may still be
-  /// pending.
+  /// Returns when every rank that has not joined has called it. It does not wait for other
+  /// requests.
   void barrier(const call_options& options = {}) {
-    run(detail::calls::without_tensors(detail::collective::barrier, options));
+    run(detail::calls::make<kind::barrier>({}, options));
   }
 
+  /// Starts a barrier().
   [[nodiscard]] request barrier_async(const call_options& options = {}) {
-    return start(detail::calls::without_tensors(detail::collective::barrier, options));
+    return start(detail::calls::make<kind::barrier>({}, options));
   }
 
-  /// Says that this rank has run out of data. The others' collectives go on without it, until all
-  /// ranks have joined. Returns the last rank to join.
-  int join() { return run(detail::calls::join(), detail::join_source()); }
+  /// Says that this rank has run out of data, and blocks until all ranks have joined. Meanwhile the
+  /// other ranks' collectives go on without this one. Returns the last rank to join.
+  int join() { return run(detail::calls::join(), detail::join_output()); }
 
+  /// Starts a join(). Calls that are made after it wait until all ranks have joined.
   [[nodiscard]] basic_request<int> join_async() {
-    return start(detail::calls::join(), detail::join_source());
+    return start(detail::calls::join(), detail::join_output());
   }
 
-  // ---- Set-up: collective, and matched like any other call ----
+  // ---- Set-up calls. Every rank makes them, and they are matched like any other call. ----
 
-  /// Every rank asks for the same number of bytes. Throws resource_error if any cannot have them.
+  /// Allocates `bytes` on each rank, where shared memory and CUDA IPC can reduce tensors without a
+  /// copy. All ranks must ask for the same size. Throws resource_error on all ranks if any of them
+  /// cannot allocate it.
   template <class Space = space>
   [[nodiscard]] fusion_buffer<Space> make_fusion_buffer(std::size_t bytes,
                                                         const call_options& options = {}) {
     static_assert(detail::serves<Backend, Space>,
                   "hvcore: this backend cannot use that memory space");
-    constexpr bool on_device = detail::is_device_space<Space>;
-    auto block = std::make_shared<shared_block>();
-    detail::text details;
-    detail::write_property(details, "size", detail::concat({bytes}));
-    detail::write_property(details, "its space", detail::space_name(on_device));
-    set_up(detail::calls::without_tensors(detail::collective::make_fusion_buffer, options, details),
-           [&](detail::transfer_context& context) {
-             detail::succeed_or_fail_together(context, [&] {
-               *block = on_device ? context.gpu->allocate_shared(bytes) : link().allocate(bytes);
-             });
-             engine_->add_fusion_buffer(block, bytes);
-           });
-    return {std::shared_ptr<std::byte>(block, block->memory.get()), bytes};
+    const auto allocate_on_host = [&] { return transport().allocate(bytes); };
+    return {
+        detail::engine_api::make_fusion_buffer(engine(), options.name.view(), bytes,
+                                               detail::is_device_space<Space>, allocate_on_host),
+        bytes};
   }
 
-  /// Ranks with the same `color` get a communicator of their own, in order of `key` and then of
-  /// rank. A rank with a negative color gets an empty one.
+  /// Gives the ranks with the same `color` a communicator of their own, as MPI_Comm_split does.
+  /// They are ordered by `key`, and then by rank. A rank with a negative color gets an empty
+  /// communicator.
   [[nodiscard]] communicator split(int color, int key = 0, const call_options& options = {})
     requires splitting_backend<Backend>
   {
-    return make_child(detail::calls::without_tensors(detail::collective::split, options),
-                      [&](detail::transfer_context& context) {
-                        return detail::ranks_of_color(context, color, key);
-                      });
+    return make_child([&](detail::engine_api::backend_splitter splitter) {
+      return detail::engine_api::split(engine(), options.name.view(), color, key, splitter);
+    });
   }
 
-  /// Every rank passes the same ranks, in any order. Those get a communicator of their own, in
-  /// ascending order, and the others an empty one.
+  /// Gives `ranks` a communicator of their own, in which they are in ascending order. Every rank
+  /// must pass the same set of ranks, which need not be sorted. A rank that is not listed gets an
+  /// empty communicator.
   [[nodiscard]] communicator subgroup(std::vector<int> ranks, const call_options& options = {})
     requires splitting_backend<Backend>
   {
-    detail::sort_ranks(ranks);
-    const detail::text objection =
-        detail::out_of_sight([&] { return detail::subgroup_objection(ranks, size()); });
-    const detail::text details = objection.empty() ? detail::subgroup_details(ranks) : "";
-    detail::call call =
-        detail::calls::without_tensors(detail::collective::subgroup, options, details);
-    call.objection = objection;
-    return make_child(call, [&](const detail::transfer_context& context) {
-      const bool is_member =
-          std::binary_search(ranks.data(), ranks.data() + ranks.size(), context.rank);
-      return is_member ? ranks : std::vector<int>();
+    return make_child([&](detail::engine_api::backend_splitter splitter) {
+      return detail::engine_api::subgroup(engine(), options.name.view(), std::move(ranks),
+                                          splitter);
     });
+  }
+
+  /// Starts to write a timeline of all ranks and their subgroups to `path`, in Chrome's trace
+  /// format. It replaces the file, and throws resource_error on all ranks if any of them cannot
+  /// write it.
+  void start_timeline(const std::string& path, const call_options& options = {}) {
+    detail::engine_api::start_timeline(engine(), options.name.view(), path);
+  }
+
+  /// Stops the timeline. The file is complete when this returns.
+  void stop_timeline(const call_options& options = {}) {
+    detail::engine_api::stop_timeline(engine(), options.name.view());
   }
 
   // ---- Recovery ----
 
-  /// Whether shrink() can work: not where the launcher ends a job that has lost a rank, as MPI's.
+  /// Whether shrink() can work. It cannot under MPI, whose launcher ends a job that has lost a
+  /// rank.
   [[nodiscard]] bool can_shrink() const {
     if constexpr (requires { backend().can_shrink(); }) {
       return shrinking_backend<Backend> && backend().can_shrink();
@@ -491,65 +587,39 @@ class communicator {
     }
   }
 
-  /// Ends this communicator, if it has not ended, and returns one of the ranks that call this too,
-  /// in their old order. It waits `start_timeout` for those that neither do nor have gone, and
-  /// throws timeout_error on a rank that comes after that.
+  /// Recovers from the loss of ranks. It ends this communicator, and returns a new one that
+  /// consists of the ranks that call shrink() too, in their old order.
+  ///
+  /// It waits up to config::start_timeout for ranks that are alive but have not called it. A rank
+  /// that calls it later than that gets a timeout_error. Throws usage_error unless can_shrink().
   [[nodiscard]] communicator shrink(const shrink_options& options = {})
     requires shrinking_backend<Backend>
   {
     if (!can_shrink()) {
       detail::raise<usage_error>({"this backend cannot go on after it has lost a rank"});
     }
-    const auto connect = [&](Backend next, std::vector<int> members) {
-      return descendant(std::move(next), std::move(members));
-    };
-    communicator next = detail::out_of_sight([&] {
-      engine().end_for_recovery();
-      return detail::regroup_survivors(link().wrapped(), options, watchdog(settings()), connect);
-    });
+    detail::engine_api::end_for_recovery(engine());
+    communicator next = regroup(options);
     if (static_cast<std::size_t>(next.size()) > next.parent_ranks().size()) {
-      detail::welcome_newcomers(next);
+      try {
+        detail::engine_api::admit_replacements(next.engine());
+      } catch (const error&) {  // NOLINT(bugprone-empty-catch): the next call throws the same.
+      }
     }
     return next;
   }
 
-  // ---- The timeline ----
-
-  /// Starts to write a Chrome trace of every rank, subgroups included, replacing the file.
-  /// Throws resource_error if any rank cannot write it.
-  void start_timeline(const std::string& path, const call_options& options = {}) {
-    detail::text details;
-    detail::write_property(details, "path",
-                           detail::out_of_sight([&] { return detail::in_quotes(path); }));
-    set_up(detail::calls::without_tensors(detail::collective::start_timeline, options, details),
-           [&](detail::transfer_context& context) {
-             engine_->trace().flush(true);
-             detail::start_trace(context, *engine_->trace().ancestry().file, path);
-           });
-  }
-
-  /// The file is complete when this returns.
-  void stop_timeline(const call_options& options = {}) {
-    set_up(detail::calls::without_tensors(detail::collective::stop_timeline, options),
-           [&](detail::transfer_context& context) {
-             detail::succeed_or_fail_together(context, [&] {
-               engine_->trace().flush(true);
-               engine_->trace().ancestry().file->close();
-             });
-           });
-  }
-
  private:
-  friend class detail::newcomer;
-  using transport = detail::transport_for<Backend>;
+  friend class detail::replacement_rank;
+  friend struct detail::test_access;
 
   explicit communicator(std::nullptr_t) {}
 
-  communicator(Backend chosen, const config& settings, detail::lineage ancestry)
-      : engine_(detail::out_of_sight([&] {
-          detail::owned<detail::transport> link(new transport(std::move(chosen)));
-          return detail::engine::create(std::move(link), settings, std::move(ancestry));
-        })) {}
+  communicator(Backend chosen, const config& settings, detail::group_origin origin)
+      : engine_(
+            detail::engine_api::connect(std::unique_ptr<detail::transport>(
+                                            new detail::transport_for<Backend>(std::move(chosen))),
+                                        settings, std::move(origin))) {}
 
   [[nodiscard]] detail::engine& engine() const {
     if (!engine_) {
@@ -560,63 +630,86 @@ class communicator {
     return *engine_;
   }
 
-  [[nodiscard]] transport& link() const { return static_cast<transport&>(engine().link()); }
+  [[nodiscard]] const detail::group_info& group() const {
+    return detail::engine_api::group(engine());
+  }
 
-  void run(const detail::call& call) { engine().run(call); }
+  [[nodiscard]] detail::transport_for<Backend>& transport() const {
+    return static_cast<detail::transport_for<Backend>&>(*group().backend);
+  }
 
-  template <class Source>
-  typename Source::result_type run(detail::call call, Source source) {
-    call.result = &source;
-    engine().run(call);
-    if (source.thrown) {
-      std::rethrow_exception(source.thrown);
+  void run(const detail::call& call) { detail::engine_api::run(engine(), call); }
+
+  template <class Outputs>
+  typename std::remove_reference_t<Outputs>::result_type run(detail::call&& call,
+                                                             Outputs&& outputs) {
+    call.result = &outputs;
+    run(call);
+    if (outputs.thrown) {
+      std::rethrow_exception(outputs.thrown);
     }
-    return source.take();
+    return outputs.take();
   }
 
   request start(const detail::call& call) {
-    static_cast<void>(engine());
+    static_cast<void>(engine());  // It throws if the communicator is empty.
     return {engine_, call, {}};
   }
 
-  template <class Source>
-  basic_request<typename Source::result_type> start(detail::call call, Source source) {
-    static_cast<void>(engine());
-    detail::owned<detail::result_source<typename Source::result_type>> kept(
-        new Source(std::move(source)));
+  template <class Outputs>
+  basic_request<typename Outputs::result_type> start(detail::call call, Outputs outputs) {
+    static_cast<void>(engine());  // It throws if the communicator is empty.
+    std::unique_ptr<detail::output_allocator> kept;
+    try {
+      kept.reset(new Outputs(std::move(outputs)));  // NOLINT(*-make-unique): that compiles slowly.
+    } catch (...) {
+      detail::engine_api::fail_submission(engine(), call);
+    }
     call.result = kept.get();
     return {engine_, call, std::move(kept)};
   }
 
-  void set_up(const detail::call& call, detail::set_up_action action) {
-    run(call, detail::action_source(action));
+  template <kind Kind, class Result, class Options>
+  detail::bytes_output<Result> hold_bytes(std::string bytes, const Options& options) try {
+    return detail::bytes_output<Result>(std::move(bytes));
+  } catch (...) {
+    detail::engine_api::fail_submission(engine(), detail::calls::make<Kind>({}, options));
   }
 
-  template <class FindMembers>
-  communicator make_child(const detail::call& call, FindMembers find_members) {
-    std::vector<int> members;
-    detail::owned<Backend> part;
-    set_up(call, [&](detail::transfer_context& context) {
-      members = find_members(context);
-      detail::succeed_or_fail_together(
-          context, [&] { part = detail::owned(new Backend(link().wrapped().split(members))); });
+  /// `make_call(splitter)` makes the set-up call, and returns the members of this rank's new group.
+  template <class MakeCall>
+  communicator make_child(MakeCall make_call) {
+    std::unique_ptr<Backend> part;
+    std::vector<int> members = make_call([&](std::span<const int> ranks) {
+      part = std::make_unique<Backend>(transport().wrapped().split(ranks));
     });
-    if (!part || members.empty()) {
+    if (members.empty()) {
       return communicator(nullptr);
     }
-    return descendant(std::move(*part), std::move(members));
+    return connect_child(std::move(*part), std::move(members));
   }
 
-  communicator descendant(Backend part, std::vector<int> members) {
-    const detail::lineage& ancestry = engine_->trace().ancestry();
-    std::vector<int> roots = members;
-    for (int& member : roots) {
-      member = ancestry.root_rank(member);
-    }
-    return {std::move(part), settings(), {ancestry.file, std::move(roots), std::move(members)}};
+  communicator connect_child(Backend part, std::vector<int> members) {
+    return {std::move(part), settings(),
+            detail::engine_api::origin_of_child(engine(), std::move(members), true)};
+  }
+
+  HVCORE_OUT_OF_LINE communicator regroup(const shrink_options& options)
+    requires shrinking_backend<Backend>
+  {
+    const auto connect = [&](Backend next, std::vector<int> members) {
+      detail::group_origin origin =
+          detail::engine_api::origin_of_child(engine(), std::move(members), false);
+      if (std::vector<int> all = detail::launcher_indices<Backend>::of(next); !all.empty()) {
+        origin.root_ranks = std::move(all);
+      }
+      return communicator(std::move(next), settings(), std::move(origin));
+    };
+    return detail::regroup_survivors(transport().wrapped(), options, watchdog(settings()), connect);
   }
 
   std::shared_ptr<detail::engine> engine_;
+  int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
 }  // namespace hvcore

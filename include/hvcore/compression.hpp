@@ -1,62 +1,92 @@
+// Lossy compression of an allreduce: floating-point elements are transferred in a narrower type.
 #pragma once
 
 #include <concepts>
 #include <cstdint>
 #include <string_view>
 
-#include <hvcore/kernels/convert.hpp>
-#include <hvcore/kernels/kernel_set.hpp>
+#include <hvcore/detail/kernels/cpu/kernel_lookup.hpp>
+#include <hvcore/detail/support/bytes.hpp>  // Users get const_bytes through this header.
+#include <hvcore/element.hpp>
+#include <hvcore/error.hpp>
+#include <hvcore/reduction.hpp>
 
 namespace hvcore {
 
-/// The type in which float and double elements travel. Other elements travel as they are.
-enum class compression : std::uint8_t { none, float16, bfloat16 };
+/// How the elements of an allreduce are narrowed before they are sent. All ranks must agree on it.
+/// Elements that a method does not apply to are sent as they are.
+enum class compression : std::uint8_t {
+  none,
+  float16,   ///< Rounds float and double elements to this transfer type.
+  bfloat16,  ///< Rounds float and double elements to this transfer type.
 
-constexpr std::string_view to_string(compression wire) {
-  if (wire == compression::none) {
-    return "none";
+  /// Sends blocks of 8-bit values with a scale each, and sums them in float. It applies to sums and
+  /// averages of float in host memory, and only where they cross a network. docs/api.md bounds the
+  /// error.
+  int8,
+};
+
+/// Returns the enumerator's name, or "unknown" for any other value.
+constexpr std::string_view to_string(compression method) {
+  switch (method) {
+    case compression::none:
+      return "none";
+    case compression::float16:
+      return "float16";
+    case compression::bfloat16:
+      return "bfloat16";
+    case compression::int8:
+      return "int8";
   }
-  return wire == compression::float16 ? "float16" : "bfloat16";
+  return "unknown";
 }
 
 namespace detail {
 
-/// Converts one element type to and from the type on the wire.
-struct codec {
-  convert_kernel narrow = nullptr;
-  convert_kernel widen = nullptr;
-};
+/// The element type in which `method` sends floats and doubles. It is `opaque` for `none` and
+/// `int8`, and for a value that is not an enumerator.
+constexpr element_type transfer_type(compression method) {
+  switch (method) {
+    case compression::none:
+    case compression::int8:
+      break;
+    case compression::float16:
+      return element_type::float16;
+    case compression::bfloat16:
+      return element_type::bfloat16;
+  }
+  return element_type::opaque;
+}
 
-struct wire_kernels {
-  const kernel_set* wire;
-  codec for_float;
-  codec for_double;
-};
+/// Whether `method` is one of the enumerators. A caller can make other values with a cast.
+constexpr bool is_enumerator(compression method) {
+  return method == compression::none || method == compression::int8 ||
+         transfer_type(method) != element_type::opaque;
+}
 
-template <class Wire>
-inline constexpr wire_kernels wire_kernels_of{
-    &kernel_set_of<Wire>,
-    {&convert_elements<float, Wire>, &convert_elements<Wire, float>},
-    {&convert_elements<double, Wire>, &convert_elements<Wire, double>}};
+/// Whether `method` changes the type in which elements of `type` are sent.
+constexpr bool compresses(compression method, element_type type) {
+  return transfer_type(method) != element_type::opaque && is_floating(type) && !is_half(type);
+}
 
-/// A `compression` as a field of options. Giving it a value is what compiles the kernels, so a
-/// program that does not compress does not pay for them.
+/// A `compression` as a member of an options struct, together with its CPU kernels. The constructor
+/// is a template, so a header-only program compiles those kernels only if it sets the member.
 class compression_choice {
  public:
   compression_choice() = default;
 
-  template <std::same_as<compression> Choice, class Half = float16, class Brain = bfloat16>
-  constexpr compression_choice(Choice wire)  // NOLINT(*-explicit-*)
-      : wire_(wire),
-        kernels_(wire == compression::float16 ? &wire_kernels_of<Half> : &wire_kernels_of<Brain>) {}
+  template <std::same_as<compression> Method>
+  constexpr compression_choice(Method method)  // NOLINT(*-explicit-*)
+      : method_(method), kernels_(compression_kernels_for<Method>(transfer_type(method))) {}
 
-  constexpr operator compression() const { return wire_; }  // NOLINT(*-explicit-*)
+  constexpr operator compression() const { return method_; }  // NOLINT(*-explicit-*)
 
-  [[nodiscard]] const wire_kernels* kernels() const { return kernels_; }
+  /// Returns null if there is no transfer type.
+  [[nodiscard]] const compression_kernels* kernels() const { return kernels_; }
 
  private:
-  compression wire_ = compression::none;
-  const wire_kernels* kernels_ = nullptr;
+  compression method_ = compression::none;
+  const compression_kernels* kernels_ = nullptr;
 };
 
 }  // namespace detail

@@ -1,204 +1,136 @@
+// The settings of a communicator. docs/configuration.md describes how their environment variables
+// are written.
 #pragma once
-
-#include <unistd.h>
 
 #include <chrono>
 #include <cstddef>
-#include <cstring>
 #include <string>
-#include <string_view>
 
 #include <hvcore/error.hpp>
 #include <hvcore/limits.hpp>
 #include <hvcore/log.hpp>
-#include <hvcore/support/environment.hpp>
-#include <hvcore/support/out_of_sight.hpp>
 
 namespace hvcore {
 
-/// Any std::chrono duration converts to this.
+/// A time in seconds. Any std::chrono duration converts to it.
 using seconds = std::chrono::duration<double>;
 
+struct config;
+
 namespace detail {
-inline constexpr std::size_t default_fusion_threshold = std::size_t{128} << 20;
+
+/// Returns the value that the environment gives to a field, or else the field's built-in default.
+/// Throws usage_error if the variable is malformed. detail/settings/table.hpp describes the fields.
+std::size_t default_of(std::size_t config::* field);
+bool default_of(bool config::* field);
+seconds default_of(seconds config::* field);
+std::string default_of(std::string config::* field);
+log_level default_of(log_level config::* field);
+
 }  // namespace detail
 
-/// The default of each setting, and the only place that reads its variables.
-namespace detail::defaults {
-
-[[gnu::cold]] inline std::size_t fusion_threshold() {
-  return variable("HVCORE_FUSION_THRESHOLD")
-      .or_else("HOROVOD_FUSION_THRESHOLD")
-      .as_bytes(default_fusion_threshold);
-}
-
-[[gnu::cold]] inline std::size_t chunk_size() {
-  return variable("HVCORE_CHUNK_SIZE").as_bytes(0);
-}
-
-[[gnu::cold]] inline bool autotune() {
-  return variable("HVCORE_AUTOTUNE").or_else("HOROVOD_AUTOTUNE").as_switch(false);
-}
-
-[[gnu::cold]] inline std::size_t cache_capacity() {
-  return variable("HVCORE_CACHE_CAPACITY").or_else("HOROVOD_CACHE_CAPACITY").as_count(4096);
-}
-
-[[gnu::cold]] inline std::size_t max_pending() {
-  return variable("HVCORE_MAX_PENDING").as_count(1 << 20);
-}
-
-[[gnu::cold]] inline seconds stall_limit(const char* name, const char* horovod_name,
-                                         double fallback) {
-  const variable own(name);
-  if (!own.is_set() && variable("HOROVOD_STALL_CHECK_DISABLE").as_switch(false)) {
-    return seconds::zero();
-  }
-  return seconds(own.or_else(horovod_name).as_seconds(fallback));
-}
-
-[[gnu::cold]] inline seconds stall_warning() {
-  return stall_limit("HVCORE_STALL_WARNING", "HOROVOD_STALL_CHECK_TIME_SECONDS", 60);
-}
-
-[[gnu::cold]] inline seconds timeout() {
-  return stall_limit("HVCORE_TIMEOUT", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 30 * 60);
-}
-
-[[gnu::cold]] inline seconds start_timeout() {
-  return seconds(variable("HVCORE_START_TIMEOUT").or_else("HOROVOD_START_TIMEOUT").as_seconds(300));
-}
-
-[[gnu::cold]] inline bool background_thread() {
-  return variable("HVCORE_BACKGROUND_THREAD").as_switch(true);
-}
-
-[[gnu::cold]] inline seconds background_delay() {
-  const variable own("HVCORE_BACKGROUND_DELAY");
-  const double bare_unit = own.is_set() ? 1 : 1e-3;  // Horovod counts milliseconds.
-  return seconds(own.or_else("HOROVOD_CYCLE_TIME").as_seconds(1e-3, bare_unit));
-}
-
-[[gnu::cold]] inline bool average_over_joined() {
-  return variable("HVCORE_AVERAGE_OVER_JOINED").as_switch(false);
-}
-
-[[gnu::cold]] inline std::string timeline() {
-  const variable path = variable("HVCORE_TIMELINE").or_else("HOROVOD_TIMELINE");
-  // Horovod's word for "not until the program asks", which needs no arming here.
-  return std::string(path.value() == "DYNAMIC" ? "" : path.value());
-}
-
-[[gnu::cold]] inline log_level log_threshold() {
-  const variable level = variable("HVCORE_LOG_LEVEL").or_else("HOROVOD_LOG_LEVEL");
-  if (!level.is_set()) {
-    return log_level::warning;
-  }
-  const double choice = level.as_choice(
-      {{" trace debug info ", 0}, {" warning warn ", 1}, {" error fatal ", 2}, {" off ", 3}},
-      "info, warning, error or off");
-  return static_cast<log_level>(static_cast<int>(choice));
-}
-
-/// The first variable that looks like one of these but is not, or nothing.
-[[gnu::cold]] inline std::string_view unknown_variable() {
-  constexpr std::string_view prefix = "HVCORE_";
-  constexpr std::string_view known =
-      " FUSION_THRESHOLD CHUNK_SIZE CACHE_CAPACITY MAX_PENDING STALL_WARNING TIMEOUT START_TIMEOUT"
-      " BACKGROUND_THREAD BACKGROUND_DELAY AVERAGE_OVER_JOINED TIMELINE LOG_LEVEL RANK SIZE JOB"
-      " AUTOTUNE BACKEND ADDRESS RENDEZVOUS_DIR INTERFACE"
-      " ROOT DIR WITH_MPI WITH_GLOO WITH_NCCL ";  // These are for builds.
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view name(*entry, std::strcspn(*entry, "="));
-    if (name.starts_with(prefix) &&
-        known.find(concat({" ", name.substr(prefix.size()), " "})) == std::string_view::npos) {
-      return name;
-    }
-  }
-  return {};
-}
-
-}  // namespace detail::defaults
-
-/// The settings of a communicator. A field that is not given takes its value from the environment;
-/// a malformed variable throws usage_error. Fields marked "agreed" must be equal on all ranks.
+/// The settings of a communicator, which keeps a copy of them.
+///
+/// A field that the initializer leaves out is read from its HVCORE_ variable. If that is unset, it
+/// is read from Horovod's variable where there is one, and otherwise it takes its default. A
+/// malformed variable makes the initialization throw usage_error. A value that is out of range
+/// makes the communicator's constructor throw usage_error.
+///
+/// Some settings must be equal on all ranks. The communicator's constructor compares those, and
+/// throws mismatch_error on every rank if they differ.
 struct config {
-  /// Most bytes of separate tensors that share one transfer; 0 turns fusion off. Agreed.
-  std::size_t fusion_threshold = detail::out_of_sight(detail::defaults::fusion_threshold);
+  /// The most bytes of separate tensors that are fused into one transfer. 0 turns fusion off.
+  /// The default is 128 MiB. It must be equal on all ranks.
+  /// Variables: HVCORE_FUSION_THRESHOLD, HOROVOD_FUSION_THRESHOLD.
+  std::size_t fusion_threshold = detail::default_of(&config::fusion_threshold);
 
-  /// Most bytes that a backend moves in one step; 0 leaves it to the backend. Agreed.
-  std::size_t chunk_size = detail::out_of_sight(detail::defaults::chunk_size);
+  /// The most bytes that a backend moves to one rank in one step, at least 64.
+  /// The default is 0, which leaves the choice to the backend. It must be equal on all ranks.
+  /// Variable: HVCORE_CHUNK_SIZE.
+  std::size_t chunk_size = detail::default_of(&config::chunk_size);
 
-  /// Whether the first steps try other values for those two, unless they are set. Agreed.
-  bool autotune = detail::out_of_sight(detail::defaults::autotune);
+  /// Whether the first training steps try smaller values of `fusion_threshold` and `chunk_size`,
+  /// and keep the fastest. Only a setting that is at its default is tuned.
+  /// The default is off. It must be equal on all ranks.
+  /// Variables: HVCORE_AUTOTUNE, HOROVOD_AUTOTUNE.
+  bool autotune = detail::default_of(&config::autotune);
 
-  /// How many named calls are remembered, and then negotiated as one bit each. Agreed.
-  std::size_t cache_capacity = detail::out_of_sight(detail::defaults::cache_capacity);
+  /// How many named calls the ranks remember, up to `max_cache_capacity`. A remembered call is
+  /// negotiated as a single bit. 0 turns the cache off.
+  /// The default is 4096. It must be equal on all ranks.
+  /// Variables: HVCORE_CACHE_CAPACITY, HOROVOD_CACHE_CAPACITY.
+  std::size_t cache_capacity = detail::default_of(&config::cache_capacity);
 
-  /// Most requests that may be outstanding at once.
-  std::size_t max_pending = detail::out_of_sight(detail::defaults::max_pending);
+  /// The most requests that this rank may have outstanding, at least 1. A call beyond that throws
+  /// usage_error.
+  /// The default is 1,048,576. It may differ between ranks.
+  /// Variable: HVCORE_MAX_PENDING.
+  std::size_t max_pending = detail::default_of(&config::max_pending);
 
-  /// A call that waits this long is reported in the log, once; 0 means never.
-  seconds stall_warning = detail::out_of_sight(detail::defaults::stall_warning);
+  /// A call that has waited this long is reported in the log, once. 0 means never.
+  /// The default is 60 s. It may differ between ranks.
+  /// Variables: HVCORE_STALL_WARNING, HOROVOD_STALL_CHECK_DISABLE,
+  /// HOROVOD_STALL_CHECK_TIME_SECONDS.
+  seconds stall_warning = detail::default_of(&config::stall_warning);
 
-  /// A call that waits this long ends the communicator with timeout_error; 0 means never.
-  seconds timeout = detail::out_of_sight(detail::defaults::timeout);
+  /// A call that has waited this long ends the communicator with timeout_error. 0 means never.
+  /// The default is 30 minutes. It may differ between ranks.
+  /// Variables: HVCORE_TIMEOUT, HOROVOD_STALL_CHECK_DISABLE, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.
+  seconds timeout = detail::default_of(&config::timeout);
 
-  /// How long ranks wait for each other when they first connect; 0 means for ever.
-  seconds start_timeout = detail::out_of_sight(detail::defaults::start_timeout);
+  /// How long a rank waits for the others to connect, or to call `shrink()`. 0 means for ever.
+  /// The default is 300 s. It may differ between ranks.
+  /// Variables: HVCORE_START_TIMEOUT, HOROVOD_START_TIMEOUT.
+  seconds start_timeout = detail::default_of(&config::start_timeout);
 
-  /// Whether requests progress while no thread waits for them.
-  bool background_thread = detail::out_of_sight(detail::defaults::background_thread);
+  /// Whether a progress thread advances requests while no thread of the program waits for them.
+  /// The default is on. It may differ between ranks.
+  /// Variable: HVCORE_BACKGROUND_THREAD.
+  bool background_thread = detail::default_of(&config::background_thread);
 
-  /// How long the background thread lets requests gather. A thread that waits is never delayed.
-  seconds background_delay = detail::out_of_sight(detail::defaults::background_delay);
+  /// How long the progress thread lets requests accumulate, so that they can be fused. A thread
+  /// that waits for a request is never delayed, and a lone request for which other ranks already
+  /// wait is delayed far less.
+  /// The default is 1 ms. It may differ between ranks.
+  /// Variables: HVCORE_BACKGROUND_DELAY, HOROVOD_CYCLE_TIME (in milliseconds).
+  seconds background_delay = detail::default_of(&config::background_delay);
 
-  /// Whether an average divides by all ranks, joined ones too, as Horovod's does. Agreed.
-  bool average_over_joined = detail::out_of_sight(detail::defaults::average_over_joined);
+  /// Whether an average also counts the ranks that have called `join()`, as Horovod's does.
+  /// The default is off, which divides by the ranks that contributed. It must be equal on all
+  /// ranks.
+  /// Variable: HVCORE_AVERAGE_OVER_JOINED.
+  bool average_over_joined = detail::default_of(&config::average_over_joined);
 
-  /// A file for the timeline, or empty for none. Agreed.
-  std::string timeline = detail::out_of_sight(detail::defaults::timeline);
+  /// The path of the file to which the timeline is written.
+  /// The default is empty, which records no timeline. It must be equal on all ranks.
+  /// Variables: HVCORE_TIMELINE, HOROVOD_TIMELINE.
+  std::string timeline = detail::default_of(&config::timeline);
 
-  /// Lines below this level are dropped.
-  hvcore::log_level log_level = detail::out_of_sight(detail::defaults::log_threshold);
+  /// Log lines that are less severe than this are dropped.
+  /// The default is `warning`. It may differ between ranks.
+  /// Variables: HVCORE_LOG_LEVEL, HOROVOD_LOG_LEVEL.
+  hvcore::log_level log_level = detail::default_of(&config::log_level);
 
-  /// Where log lines go; standard error if empty.
+  /// The function that receives this rank's log lines.
+  /// The default is empty, which writes them to standard error. It has no variable.
   log_sink log{};
 };
 
 namespace detail {
 
-inline constexpr std::size_t min_chunk_size = 64;
+inline constexpr std::size_t default_fusion_threshold = std::size_t{128} << 20;
 
-[[gnu::cold]] inline void check_time(seconds value, const char* setting) {
-  constexpr double thirty_years = 1e9;  // Well inside what a clock's 64-bit nanoseconds hold.
-  if (__builtin_isnan(value.count()) || value.count() < 0 || value.count() > thirty_years) {
-    raise<usage_error>({setting, " is ", value.count(), " s; expected 0 to 1e9 s"});
-  }
-}
+/// Throws usage_error, which names the setting and its variable, if a value is out of range.
+void check(const config& settings);
 
-[[gnu::cold]] inline void check(const config& settings) {
-  if (settings.chunk_size != 0 && settings.chunk_size < min_chunk_size) {
-    raise<usage_error>({"chunk_size (HVCORE_CHUNK_SIZE) is ", settings.chunk_size,
-                        "; expected 0 or at least ", min_chunk_size});
-  }
-  if (settings.cache_capacity > max_cache_capacity) {
-    raise<usage_error>({"cache_capacity (HVCORE_CACHE_CAPACITY) is ", settings.cache_capacity,
-                        "; the limit is ", max_cache_capacity});
-  }
-  if (settings.max_pending == 0) {
-    raise<usage_error>({"max_pending (HVCORE_MAX_PENDING) is 0; expected at least 1"});
-  }
-  check_time(settings.stall_warning, "stall_warning (HVCORE_STALL_WARNING)");
-  check_time(settings.timeout, "timeout (HVCORE_TIMEOUT)");
-  check_time(settings.start_timeout, "start_timeout (HVCORE_START_TIMEOUT)");
-  check_time(settings.background_delay, "background_delay (HVCORE_BACKGROUND_DELAY)");
-}
-
-/// Whether `waited` is past `limit`, where a limit of zero means never.
+/// Returns whether `waited` has reached `limit`. A limit of zero is never reached.
 inline bool exceeds(seconds waited, seconds limit) {
   return limit > seconds::zero() && waited >= limit;
 }
 
 }  // namespace detail
 }  // namespace hvcore
+
+#if !defined(HVCORE_SEPARATE_COMPILATION)
+#include <hvcore/detail/impl/settings.hpp>
+#endif

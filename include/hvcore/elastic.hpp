@@ -1,4 +1,5 @@
-// Training that goes on when a rank is lost. docs/elastic.md explains it.
+// Includes everything for elastic training, which goes on from a checkpoint when a rank is lost.
+// See docs/elastic.md.
 #pragma once
 
 #include <hvcore/supervised_spawn.hpp>

@@ -1,33 +1,25 @@
-// What a tensor may hold, at compile time and at run time.
+// The types of element that a tensor can hold, as C++ types and as run-time values. They are listed
+// once, in detail::visit_element_type(), and their sizes, traits and names are derived from it.
 #pragma once
 
 #include <array>
-#include <bit>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <type_traits>
 
+#include <hvcore/detail/support/text.hpp>
 #include <hvcore/half.hpp>
-#include <hvcore/support/text.hpp>
 
-// CUDA's half types, which have the bits of ours.
+// CUDA's 16-bit types have the same bits as float16 and bfloat16, and are accepted in their place.
 struct __half;         // NOLINT(*-identifier*)
 struct __nv_bfloat16;  // NOLINT(*-identifier*)
 
 namespace hvcore {
-namespace detail {
 
-/// The type whose kernels serve `T`.
-template <class T>
-using stored_t =
-    std::conditional_t<std::same_as<T, __half>, float16,
-                       std::conditional_t<std::same_as<T, __nv_bfloat16>, bfloat16, T>>;
-
-}  // namespace detail
-
+/// The type of a tensor's elements, as a run-time value. The values are sent between ranks, so they
+/// never change, and a new enumerator goes last.
 enum class element_type : std::uint8_t {
   int8,
   int16,
@@ -42,20 +34,10 @@ enum class element_type : std::uint8_t {
   float32,
   float64,
   boolean,
-  opaque,  ///< Any other trivially copyable type: it can be moved but not reduced.
+  opaque,  ///< Any other trivially copyable type. It can be transferred, but not reduced.
 };
 
-template <class T>
-concept half_element = std::same_as<T, float16> || std::same_as<T, bfloat16>;
-
-template <class T>
-concept floating_element = std::same_as<T, float> || std::same_as<T, double> || half_element<T>;
-
-/// A type that reductions accept.
-template <class T>
-concept reducible = floating_element<detail::stored_t<T>> || (std::integral<T> && sizeof(T) <= 8);
-
-/// An element type as a value.
+/// An element's type and its size in bytes. Two opaque types are equal if their sizes are.
 struct element_info {
   element_type type = element_type::opaque;
   std::uint32_t size = 1;
@@ -63,42 +45,197 @@ struct element_info {
   friend bool operator==(element_info, element_info) = default;
 };
 
+/// A floating-point storage type that is narrower than float. Arithmetic on it is done in float.
+template <class T>
+concept half_element = std::same_as<T, float16> || std::same_as<T, bfloat16>;
+
+/// A floating-point element type. Only these can be combined by Adasum.
+template <class T>
+concept floating_element = std::same_as<T, float> || std::same_as<T, double> || half_element<T>;
+
 namespace detail {
 
+/// `T` itself, or hvcore's counterpart if `T` is one of CUDA's 16-bit types.
 template <class T>
-constexpr element_type classify() {
-  if constexpr (!reducible<T>) {
-    return element_type::opaque;
-  } else if constexpr (std::same_as<T, bool>) {
-    return element_type::boolean;
-  } else if constexpr (std::integral<T>) {
-    // By width and sign, so that long and long long are one type on the wire.
-    const auto narrowest = std::is_signed_v<T> ? element_type::int8 : element_type::uint8;
-    return static_cast<element_type>(static_cast<int>(narrowest) + std::countr_zero(sizeof(T)));
-  } else if constexpr (half_element<T>) {
-    return std::same_as<T, float16> ? element_type::float16 : element_type::bfloat16;
-  } else {
-    return std::same_as<T, float> ? element_type::float32 : element_type::float64;
+using stored_t =
+    std::conditional_t<std::same_as<T, __half>, float16,
+                       std::conditional_t<std::same_as<T, __nv_bfloat16>, bfloat16, T>>;
+
+}  // namespace detail
+
+/// A type that reductions accept: a floating_element, CUDA's `__half` or `__nv_bfloat16`, an
+/// integer of up to 64 bits, or bool.
+template <class T>
+concept reducible = floating_element<detail::stored_t<T>> || (std::integral<T> && sizeof(T) <= 8);
+
+namespace detail {
+
+/// One row of the table of element types. `T` is the C++ type, or void for an opaque element.
+template <class T>
+struct element_row {
+  static_assert(reducible<T> || std::is_void_v<T>,
+                "hvcore: every element type must satisfy the concept `reducible`");
+
+  const char* name;
+};
+
+/// The table of element types. Returns `visit(row)` for the row of `type`. A value that is not an
+/// enumerator gets the row of `opaque`.
+template <class Visit>
+constexpr auto visit_element_type(element_type type, Visit visit) {
+  switch (type) {
+    case element_type::int8:
+      return visit(element_row<std::int8_t>{"int8"});
+    case element_type::int16:
+      return visit(element_row<std::int16_t>{"int16"});
+    case element_type::int32:
+      return visit(element_row<std::int32_t>{"int32"});
+    case element_type::int64:
+      return visit(element_row<std::int64_t>{"int64"});
+    case element_type::uint8:
+      return visit(element_row<std::uint8_t>{"uint8"});
+    case element_type::uint16:
+      return visit(element_row<std::uint16_t>{"uint16"});
+    case element_type::uint32:
+      return visit(element_row<std::uint32_t>{"uint32"});
+    case element_type::uint64:
+      return visit(element_row<std::uint64_t>{"uint64"});
+    case element_type::float16:
+      return visit(element_row<float16>{"float16"});
+    case element_type::bfloat16:
+      return visit(element_row<bfloat16>{"bfloat16"});
+    case element_type::float32:
+      return visit(element_row<float>{"float32"});
+    case element_type::float64:
+      return visit(element_row<double>{"float64"});
+    case element_type::boolean:
+      return visit(element_row<bool>{"bool"});
+    case element_type::opaque:
+      break;
   }
+  return visit(element_row<void>{"opaque"});
+}
+
+/// What code needs to know about an element type at run time. The defaults describe `opaque`.
+struct element_traits {
+  std::uint8_t size = 0;  ///< In bytes.
+  bool is_floating = false;
+  bool is_half = false;
+  bool is_signed = false;  ///< True for signed integers and for floating-point types.
+};
+
+/// Computes traits from the table. Code that runs often calls traits_of() instead.
+constexpr element_traits derive_traits(element_type type) {
+  return visit_element_type(type, []<class T>(element_row<T> /*row*/) -> element_traits {
+    if constexpr (std::is_void_v<T>) {
+      return {};
+    } else {
+      return {.size = sizeof(T),
+              .is_floating = floating_element<T>,
+              .is_half = half_element<T>,
+              .is_signed = floating_element<T> || std::is_signed_v<T>};
+    }
+  });
+}
+
+/// The traits of every value that an element_type can hold, so that a lookup needs no range check.
+inline constexpr auto element_traits_table = [] {
+  std::array<element_traits, std::size_t{1} << (8 * sizeof(element_type))> table{};
+  for (std::size_t value = 0; value < table.size(); ++value) {
+    table[value] = derive_traits(static_cast<element_type>(value));
+  }
+  return table;
+}();
+
+constexpr element_traits traits_of(element_type type) {
+  return element_traits_table[static_cast<std::size_t>(type)];
+}
+
+/// Whether `type` has a C++ type of its own in the table, which `opaque` has not.
+constexpr bool is_reducible(element_type type) {
+  return traits_of(type).size != 0;
 }
 
 constexpr bool is_floating(element_type type) {
-  return type >= element_type::float16 && type <= element_type::float64;
+  return traits_of(type).is_floating;
+}
+
+constexpr bool is_half(element_type type) {
+  return traits_of(type).is_half;
+}
+
+/// Pairs a reducible type with its size.
+constexpr element_info info_of(element_type type) {
+  return {type, traits_of(type).size};
+}
+
+inline constexpr std::size_t element_type_count = [] {
+  std::size_t count = 0;
+  for (const element_traits& traits : element_traits_table) {
+    count += traits.size != 0 ? 1 : 0;
+  }
+  return count;
+}();
+
+/// Every reducible element type, in ascending order of value. `opaque` is not among them.
+inline constexpr auto all_element_types = [] {
+  std::array<element_type, element_type_count> types{};
+  for (std::size_t value = 0, found = 0; found < types.size(); ++value) {
+    if (const auto type = static_cast<element_type>(value); is_reducible(type)) {
+      types[found++] = type;
+    }
+  }
+  return types;
+}();
+
+template <class T>
+concept integer_element = std::integral<T> && !std::same_as<T, bool>;
+
+/// Whether ranks may mix `A` and `B` in one collective. Integers are compared by width and sign, so
+/// that `long` and `long long` are one element type.
+template <class A, class B>
+concept same_element =
+    std::same_as<A, B> || (integer_element<A> && integer_element<B> && sizeof(A) == sizeof(B) &&
+                           std::is_signed_v<A> == std::is_signed_v<B>);
+
+/// Searches the table for the row of `T`. Returns `opaque` if there is none.
+template <class T>
+constexpr element_type find_element_type() {
+  for (const element_type type : all_element_types) {
+    if (visit_element_type(type,
+                           []<class Row>(element_row<Row>) { return same_element<T, Row>; })) {
+      return type;
+    }
+  }
+  return element_type::opaque;
+}
+
+template <class T>
+constexpr element_type classify() {
+  if constexpr (reducible<T>) {
+    constexpr element_type type = find_element_type<T>();
+    static_assert(type != element_type::opaque,
+                  "hvcore: every reducible type needs a row in visit_element_type()");
+    return type;
+  } else {
+    return element_type::opaque;
+  }
 }
 
 }  // namespace detail
 
+/// The element_info of the C++ type `T`. Its type is `opaque` unless `T` is reducible.
 template <class T>
 inline constexpr element_info element_of{detail::classify<detail::stored_t<std::remove_cv_t<T>>>(),
                                          sizeof(T)};
 
+/// Returns the name that messages use, such as "float32", or "a type of 12 bytes" for an opaque
+/// one.
 [[gnu::cold]] inline std::string to_string(element_info element) {
-  constexpr std::array<std::string_view, 13> names{
-      "int8",   "int16",   "int32",    "int64",   "uint8",   "uint16", "uint32",
-      "uint64", "float16", "bfloat16", "float32", "float64", "bool"};
-  const auto index = static_cast<std::size_t>(element.type);
-  return index < names.size() ? std::string(names[index])
-                              : detail::concat({"a type of ", element.size, " bytes"}).str();
+  if (!detail::is_reducible(element.type)) {
+    return detail::concat({"a type of ", element.size, " bytes"});
+  }
+  return detail::visit_element_type(element.type, [](auto row) { return row.name; });
 }
 
 }  // namespace hvcore

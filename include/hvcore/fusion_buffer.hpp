@@ -1,3 +1,4 @@
+// Memory in which an allreduce needs no copy.
 #pragma once
 
 #include <cstddef>
@@ -5,18 +6,19 @@
 #include <utility>
 
 #include <hvcore/any_view.hpp>
+#include <hvcore/detail/support/buffer.hpp>
+#include <hvcore/detail/support/bytes.hpp>
 #include <hvcore/error.hpp>
-#include <hvcore/support/buffer.hpp>
-#include <hvcore/support/bytes.hpp>
+#include <hvcore/fwd.hpp>
 
 namespace hvcore {
 
 /// Memory that a backend can reduce where it lies, from `communicator::make_fusion_buffer`. It
-/// starts as zeros and may outlive its communicator. Move-only; not thread-safe.
+/// starts as zeros and may outlive its communicator. It is move-only, and not thread-safe.
 ///
-/// The copy-free path needs a tensor at the same offset on every rank, so make the same
-/// allocate() calls in the same order. Anything else is still correct, and is copied.
-template <class Space = host_space>
+/// A zero-copy allreduce needs the tensor at the same offset on every rank, so make the same
+/// allocate() calls in the same order. Other tensors are copied, and their results are still right.
+template <class Space>
 class fusion_buffer {
  public:
   /// Every tensor starts on a multiple of this many bytes.
@@ -24,7 +26,7 @@ class fusion_buffer {
 
   fusion_buffer() = default;
 
-  /// For communicators: `memory` points to `capacity` bytes and keeps them alive.
+  /// Only a communicator calls this. `memory` points to `capacity` bytes and keeps them alive.
   fusion_buffer(std::shared_ptr<std::byte> memory, std::size_t capacity)
       : memory_(std::move(memory)), capacity_(capacity) {}
 
@@ -37,17 +39,18 @@ class fusion_buffer {
     return *this;
   }
 
-  /// The bytes that allocate<T>(extents) takes; add these up to size a buffer.
+  /// Returns the bytes that allocate<T>(extents) takes. Add these up to find a buffer's size.
   template <class T>
   static std::size_t bytes_for(const shape& extents) {
     return detail::round_up(detail::element_count(extents, sizeof(T)) * sizeof(T), alignment);
   }
 
+  /// Returns the bytes that allocate_like(model) takes.
   static std::size_t bytes_for(const any_view& model) {
     return detail::round_up(model.size_bytes(), alignment);
   }
 
-  /// The next unused part of the buffer. Throws usage_error if it does not fit.
+  /// Returns a view of the next unused part of the buffer. Throws usage_error if that is too small.
   template <class T>
   [[nodiscard]] tensor_view<T, Space> allocate(const shape& extents) {
     static_assert(alignof(T) <= alignment, "hvcore: elements are aligned to 64 bytes at most");
@@ -55,7 +58,7 @@ class fusion_buffer {
             extents};
   }
 
-  /// The same, with the element type and extents of `model`, which must be in this space.
+  /// Allocates a tensor with the element type and extents of `model`, which must be in this space.
   [[nodiscard]] any_view allocate_like(const any_view& model) {
     if (model.on_device() != detail::is_device_space<Space>) {
       detail::raise<usage_error>(
@@ -71,7 +74,7 @@ class fusion_buffer {
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] std::size_t used() const { return used_; }
 
-  /// Keeps the memory alive beyond the buffer.
+  /// Returns a shared owner of the memory, which keeps it alive after the buffer is gone.
   [[nodiscard]] std::shared_ptr<std::byte> memory() const { return memory_; }
 
  private:

@@ -5,9 +5,12 @@
 #include <bit>
 #include <cstdint>
 
+#include <hvcore/detail/support/build_mode.hpp>
+
 namespace hvcore {
 namespace detail {
 
+/// Divides by 2 to the power `shift`, and rounds to nearest, ties to even.
 constexpr std::uint32_t shift_right_to_even(std::uint32_t value, std::uint32_t shift) {
   const std::uint32_t just_under_half = (1U << (shift - 1)) - 1;
   return (value + just_under_half + ((value >> shift) & 1)) >> shift;
@@ -16,16 +19,17 @@ constexpr std::uint32_t shift_right_to_even(std::uint32_t value, std::uint32_t s
 inline constexpr std::uint32_t float_magnitude_mask = 0x7fff'ffff;
 inline constexpr std::uint32_t float_infinity = 0x7f80'0000;
 
-/// IEEE 754 binary16: 5 bits of exponent, 10 of fraction.
+/// IEEE 754 binary16, which has 5 bits of exponent and 10 of fraction. A format converts
+/// magnitudes, which are the bits of a number without its sign.
 struct binary16_format {
   static constexpr std::uint32_t exponent_bias_gap = (127U - 15U) << 23;
 
   static constexpr std::uint32_t narrow_magnitude(std::uint32_t magnitude) {
     if (magnitude > float_infinity) {
-      return 0x7e00 | ((magnitude >> 13) & 0x3ff);
+      return 0x7e00 | ((magnitude >> 13) & 0x3ff);  // A NaN stays one, and becomes quiet.
     }
     if (magnitude >= std::bit_cast<std::uint32_t>(65520.0F)) {
-      return 0x7c00;
+      return 0x7c00;  // The value overflows to infinity.
     }
     if (magnitude >= std::bit_cast<std::uint32_t>(0x1p-14F)) {
       return shift_right_to_even(magnitude - exponent_bias_gap, 13);
@@ -33,6 +37,7 @@ struct binary16_format {
     if (magnitude <= std::bit_cast<std::uint32_t>(0x1p-25F)) {
       return 0;
     }
+    // The result is subnormal.
     const std::uint32_t significand = (magnitude & 0x7f'ffff) | 0x80'0000;
     return shift_right_to_even(significand, 126 - (magnitude >> 23));
   }
@@ -49,8 +54,8 @@ struct binary16_format {
   }
 };
 
-/// The upper half of a float: 8 bits of exponent, 7 of fraction.
-struct brain16_format {
+/// The upper 16 bits of a float, which are 8 bits of exponent and 7 of fraction after the sign.
+struct bfloat16_format {
   static constexpr std::uint32_t narrow_magnitude(std::uint32_t magnitude) {
     if (magnitude > float_infinity) {
       return (magnitude >> 16) | 0x40;
@@ -63,6 +68,7 @@ struct brain16_format {
   }
 };
 
+/// The members that float16 and bfloat16 share. `Half` is the derived class.
 template <class Half, class Format>
 class basic_half {
   friend Half;
@@ -76,15 +82,19 @@ class basic_half {
   }
 
  public:
+  /// Converts to float, which is exact.
   constexpr explicit operator float() const {
     const std::uint32_t magnitude = Format::widen_magnitude(bits_ & ~sign_bit);
     return std::bit_cast<float>(((bits_ & sign_bit) << 16) | magnitude);
   }
 
+  /// Returns the value that has the bit pattern `bits`.
   static constexpr Half from_bits(std::uint16_t bits) { return std::bit_cast<Half>(bits); }
 
+  /// Returns the bit pattern.
   [[nodiscard]] constexpr std::uint16_t bits() const { return bits_; }
 
+  /// Compares as float does: the two zeros are equal, and a NaN equals nothing.
   friend constexpr bool operator==(basic_half a, basic_half b) {
     return static_cast<float>(a) == static_cast<float>(b);
   }
@@ -97,12 +107,18 @@ class basic_half {
 
 }  // namespace detail
 
+/// An IEEE 754 half-precision number. It has no arithmetic, and converts to and from float only
+/// explicitly. Magnitudes of 65520 or more become infinite. Like a float, it is uninitialised
+/// unless it is given a value.
 struct float16 : detail::basic_half<float16, detail::binary16_format> {
   float16() = default;
   constexpr explicit float16(float value) : basic_half(value) {}
 };
 
-struct bfloat16 : detail::basic_half<bfloat16, detail::brain16_format> {
+/// A bfloat16 number, which has the range of float and 8 significant bits. It has no arithmetic,
+/// and converts to and from float only explicitly. Like a float, it is uninitialised unless it is
+/// given a value.
+struct bfloat16 : detail::basic_half<bfloat16, detail::bfloat16_format> {
   bfloat16() = default;
   constexpr explicit bfloat16(float value) : basic_half(value) {}
 };

@@ -1,5 +1,5 @@
-// The core and the shared-memory backend. They need a C++20 compiler, Linux and -pthread.
-// For MPI, also include <hvcore/backends/mpi.hpp>.
+// Includes the communicator, the shared-memory backend and spawn(). They need a C++20 compiler,
+// Linux and -pthread. Each other backend has a header in <hvcore/backends/>.
 #pragma once
 
 #include <hvcore/backends/shm.hpp>

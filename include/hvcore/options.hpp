@@ -1,5 +1,5 @@
-// The options of each collective. Every field has a default; give those you need, in order.
-// `stream` is the one that produces a tensor in cuda_space; host tensors ignore it.
+// The options of each collective. Every field has a default, so give only those that you need, in
+// their order: `{.name = "loss", .op = reduce_op::average}`. Calls on host tensors ignore `stream`.
 #pragma once
 
 #include <array>
@@ -15,8 +15,10 @@
 
 namespace hvcore {
 
-/// The name by which ranks match a call; empty for an unnamed call. It keeps its own copy of the
-/// text, so options cannot dangle, and allocates only for unusually long names.
+/// The name by which ranks match a call. Calls with an empty name match by their order instead.
+///
+/// It keeps its own copy of the text, so options cannot dangle. It allocates only for a name of
+/// more than 120 bytes.
 class call_name {
  public:
   call_name() noexcept {}  // NOLINT(*-use-equals-default): spares zeroing the unused characters.
@@ -63,69 +65,72 @@ class call_name {
   std::string long_;
 };
 
-/// For calls that take nothing but a name.
+/// The options of a call that takes nothing but a name.
 struct call_options {
-  call_name name{};
+  call_name name{};  ///< The name by which the ranks match the call.
 };
 
 /// The result is `postscale * op(prescale * input of each rank)`.
 struct allreduce_options {
-  call_name name{};
+  call_name name{};  ///< The name by which the ranks match the call.
   reduce_op op = reduce_op::sum;
   double prescale = 1;
   double postscale = 1;
-  detail::compression_choice compression{};  ///< A `hvcore::compression`.
-  cuda_stream stream = nullptr;
+  /// Assign a `hvcore::compression` to transfer floating-point elements in fewer bits.
+  detail::compression_choice compression{};
+  cuda_stream stream = nullptr;  ///< The stream that produces a GPU tensor.
 };
 
+/// The result is `postscale * op(prescale * input of each rank)`.
 struct reduce_options {
-  call_name name{};
+  call_name name{};  ///< The name by which the ranks match the call.
   reduce_op op = reduce_op::sum;
   double prescale = 1;
   double postscale = 1;
-  int root = 0;
-  cuda_stream stream = nullptr;
+  int root = 0;                  ///< The rank that receives the result.
+  cuda_stream stream = nullptr;  ///< The stream that produces a GPU tensor.
 };
 
+/// The result is this rank's rows of `postscale * op(prescale * input of each rank)`.
 struct reducescatter_options {
-  call_name name{};
+  call_name name{};  ///< The name by which the ranks match the call.
   reduce_op op = reduce_op::sum;
   double prescale = 1;
   double postscale = 1;
-  cuda_stream stream = nullptr;
+  cuda_stream stream = nullptr;  ///< The stream that produces a GPU tensor.
 };
 
-/// `op` is sum or average.
+/// Each row of the result is `postscale * op(prescale * that row of each rank)`.
 struct sparse_allreduce_options {
-  call_name name{};
-  reduce_op op = reduce_op::sum;
+  call_name name{};               ///< The name by which the ranks match the call.
+  reduce_op op = reduce_op::sum;  ///< It must be `sum` or `average`.
   double prescale = 1;
   double postscale = 1;
-  cuda_stream stream = nullptr;
+  cuda_stream stream = nullptr;  ///< The stream that produces a GPU tensor.
 };
 
 struct broadcast_options {
-  call_name name{};
-  int root = 0;
-  cuda_stream stream = nullptr;
+  call_name name{};              ///< The name by which the ranks match the call.
+  int root = 0;                  ///< The rank whose tensor is sent.
+  cuda_stream stream = nullptr;  ///< The stream that produces a GPU tensor.
 };
 
 struct allgather_options {
-  call_name name{};
-  cuda_stream stream = nullptr;
+  call_name name{};              ///< The name by which the ranks match the call.
+  cuda_stream stream = nullptr;  ///< The stream that produces a GPU tensor.
 };
 
 struct alltoall_options {
-  call_name name{};
-  /// How many consecutive rows go to each rank. Empty means equal parts.
+  call_name name{};  ///< The name by which the ranks match the call.
+  /// The number of consecutive rows for each rank. If it is empty, the rows are divided evenly.
   std::vector<std::size_t> splits{};
-  cuda_stream stream = nullptr;
+  cuda_stream stream = nullptr;  ///< The stream that produces a GPU tensor.
 };
 
 struct shrink_options {
-  /// Over a network, ranks that are silent may be going on behind a broken link. So the survivors
-  /// go on only if they outnumber those, or match them and include the lowest rank. Ranks that are
-  /// known to have ended do not count.
+  /// Requires a quorum, which prevents a split brain. Over a network, silent ranks may still be
+  /// running behind a broken link. So the survivors go on only if they outnumber the silent ranks,
+  /// or are as many and include the lowest rank. Ranks that are known to have ended do not count.
   bool needs_majority = true;
 };
 

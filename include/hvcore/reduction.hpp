@@ -1,6 +1,6 @@
+// The operations that reductions offer, and the description of a reduction that a backend receives.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -10,29 +10,69 @@
 
 namespace hvcore {
 
+/// How a reduction combines the ranks' elements.
+///
+/// Integer sums and products wrap around, and an integer average truncates toward zero. A NaN on
+/// any rank makes a minimum or maximum NaN. For bool, `sum` and `max` mean "or", and `product` and
+/// `min` mean "and". `adasum` is adaptive summation, which needs floating-point elements.
 enum class reduce_op : std::uint8_t { sum, average, min, max, product, adasum };
 
+/// Returns the enumerator's name, or "unknown" for any other value.
 constexpr std::string_view to_string(reduce_op op) {
-  constexpr std::array<std::string_view, 6> names{"sum", "average", "min",
-                                                  "max", "product", "adasum"};
-  const auto index = static_cast<std::size_t>(op);
-  return index < names.size() ? names[index] : "unknown";
+  switch (op) {
+    case reduce_op::sum:
+      return "sum";
+    case reduce_op::average:
+      return "average";
+    case reduce_op::min:
+      return "min";
+    case reduce_op::max:
+      return "max";
+    case reduce_op::product:
+      return "product";
+    case reduce_op::adasum:
+      return "adasum";
+  }
+  return "unknown";
 }
+
+namespace detail {
+
+/// Whether `op` is one of the enumerators. A caller can make other values with a cast.
+constexpr bool is_enumerator(reduce_op op) {
+  switch (op) {
+    case reduce_op::sum:
+    case reduce_op::average:
+    case reduce_op::min:
+    case reduce_op::max:
+    case reduce_op::product:
+    case reduce_op::adasum:
+      return true;
+  }
+  return false;
+}
+
+}  // namespace detail
 
 /// The arithmetic of a reduction: `postscale * (op over inputs of prescale * input) / divisor`.
 struct reduce_rule {
-  reduce_op op = reduce_op::sum;  ///< Average is a sum here; `divisor` does the rest.
+  reduce_op op = reduce_op::sum;  ///< Never `average`, which is given as a sum with a divisor.
   int divisor = 1;
   double prescale = 1;
   double postscale = 1;
 };
 
-/// Combines `count` elements of each input, first input first, and writes the result to every
-/// output. An output may be an input, but may not overlap one partly. Nothing needs alignment.
+/// A function that reduces arrays on the CPU. It combines `count` elements of each input, in the
+/// order of the inputs, and writes the result to every output.
+///
+/// There must be at least one input and one output, and `rule.op` must be `sum`, `product`, `min`
+/// or `max`. An output may be one of the inputs, but must not overlap one partly. The arrays need
+/// no alignment.
 using reduce_kernel = void (*)(const reduce_rule& rule, std::span<const std::byte* const> inputs,
                                std::span<std::byte* const> outputs, std::size_t count);
 
-/// A reduction of one element type, with the kernel that does it on the CPU.
+/// A reduction of one element type. `kernel` performs it in host memory, and may be null for a
+/// tensor on a GPU.
 struct reduction {
   element_info element{};
   reduce_rule rule{};

@@ -1,114 +1,113 @@
+// A request stands for a collective that is in progress.
 #pragma once
 
-#include <algorithm>
-#include <chrono>
 #include <concepts>
 #include <exception>
 #include <memory>
 #include <type_traits>
 #include <utility>
 
-#include <hvcore/engine/engine.hpp>
-#include <hvcore/support/owned.hpp>
+#include <hvcore/detail/interface/engine_api.hpp>
+#include <hvcore/fwd.hpp>
+#include <hvcore/tensor.hpp>
+#include <hvcore/version.hpp>
 
 namespace hvcore {
-namespace detail {
 
-/// A result_sink that gives the caller a `Result` in the end.
-template <class Result>
-class result_source : public result_sink {
- public:
-  using result_type = Result;
-
-  /// Once, after the call has succeeded.
-  virtual Result take() = 0;
-};
-
-}  // namespace detail
-
-/// A collective in progress, which will yield a `Result`. Move-only; use it from one thread at a
-/// time. Its tensors must stay alive and untouched, and its name stays taken, until wait() returns,
-/// test() returns true, or it is destroyed. It may outlive its communicator, whose end fails it if
-/// it is still pending.
+/// A collective in progress, which will yield a `Result`. It is move-only, and one thread at a time
+/// may use it.
 ///
-/// The calls that return one are [[nodiscard]]; on the class, nvcc would warn at every assignment.
+/// The call's tensors must stay alive and untouched, and its name stays in use, until wait()
+/// returns, test() returns true or the request is destroyed. A request may outlive its
+/// communicator. If it is still pending when the communicator ends, it fails.
+// The calls that return a request are [[nodiscard]]. On the class, the attribute would make nvcc
+// warn at every assignment.
 template <class Result>
 class basic_request {
  public:
-  /// No collective. It counts as finished.
+  /// Makes a request for no collective, which counts as finished.
   basic_request() = default;
 
-  /// For communicators.
+  /// Only a communicator calls this. `outputs` is null or a `detail::typed_output<Result>`.
   basic_request(std::shared_ptr<detail::engine> engine, const detail::call& call,
-                detail::owned<detail::result_source<Result>> source)
-      : engine_(std::move(engine)), source_(std::move(source)), operation_(&engine_->start(call)) {}
+                std::unique_ptr<detail::output_allocator> outputs)
+      : engine_(std::move(engine)),
+        outputs_(std::move(outputs)),
+        operation_(&detail::engine_api::start(*engine_, call)) {}
 
   basic_request(basic_request&& other) noexcept
       : engine_(std::move(other.engine_)),
-        source_(std::move(other.source_)),
+        outputs_(std::move(other.outputs_)),
         operation_(std::exchange(other.operation_, nullptr)),
         failure_(std::move(other.failure_)),
         last_batch_(std::exchange(other.last_batch_, 0)) {}
 
+  /// Disposes of the previous collective as the destructor does.
   basic_request& operator=(basic_request&& other) noexcept {
     basic_request(std::move(other)).swap(*this);
     return *this;
   }
 
-  /// Waits for an unfinished collective, and logs its error. While an exception is propagating it
-  /// waits only a second, and then shuts the communicator down. Either way, hvcore has let go of
-  /// the tensors when it returns.
+  /// Waits for an unfinished collective, and logs its error. While an exception is propagating, or
+  /// in exit() with a status other than 0, it waits only one second and then shuts the communicator
+  /// down. In both cases hvcore no longer uses the tensors when the destructor returns. Like any
+  /// other call of the communicator, it must not run inside an allocator or a log sink.
   [[gnu::noinline]] ~basic_request() {
     if (operation_ != nullptr) {
-      engine_->drop(*operation_);
+      detail::engine_api::drop(*engine_, *operation_);
     }
   }
 
-  /// Waits for the collective and returns its result, or throws its error. A result can be taken
-  /// once; an error is thrown every time.
+  /// Waits for the collective and returns its result, or throws its error. The result can be taken
+  /// only once, but an error is thrown every time.
   Result wait() {
     finish(nullptr);
     return take();
   }
 
-  /// As wait(), but for tensors in cuda_space it returns once the work is queued on the GPU, and
-  /// makes `consumer` wait for the rest. Until then the tensors belong to that stream. A later
-  /// wait() or test() still tells of the GPU.
+  /// Is like wait(), but for GPU tensors it returns as soon as the work is queued on the GPU, and
+  /// makes the stream `consumer` wait for that work. Until the work has finished, use the tensors
+  /// only on that stream. A later wait() or test() still reports whether the GPU has finished or
+  /// failed.
   Result wait(cuda_stream consumer) {
-    finish(source_ && source_->reads_outputs ? nullptr : &consumer);
-    if (source_) {
-      source_->stream = consumer;
+    finish(outputs_ && outputs_->reads_outputs ? nullptr : &consumer);
+    if (outputs_) {
+      outputs_->stream = consumer;
     }
     return take();
   }
 
-  /// Whether the collective has finished; throws its error if it has failed. It never waits for
-  /// another rank to make the call.
+  /// Returns whether the collective has finished, and throws its error if it has failed. It never
+  /// waits for another rank to make the call.
+  ///
+  /// Without the progress thread, test() announces the call to the other ranks, which may then
+  /// block until this rank calls hvcore again. So do not block on anything that needs those ranks
+  /// between test() and wait().
   bool test() {
-    if (operation_ != nullptr ? !engine_->test(*operation_)
-                              : last_batch_ != 0 && !engine_->test(last_batch_)) {
+    if (operation_ != nullptr) {
+      if (!detail::engine_api::test(*engine_, *operation_)) {
+        return false;
+      }
+    } else if (last_batch_ != 0 && !detail::engine_api::test_gpu(*engine_, last_batch_)) {
       return false;
     }
     finish(nullptr);
     return true;
   }
 
-  /// Waits about `limit` at most, and returns whether wait() would now return or throw at once. A
-  /// transfer that has begun is seen through.
+  /// Waits for at most about `limit`, and returns whether wait() would now return or throw at once.
+  /// If a transfer has begun, this completes it, even if that takes longer.
   [[nodiscard]] bool wait_for(seconds limit) {
     if (operation_ == nullptr && last_batch_ == 0) {
       return true;
     }
-    const seconds longest = std::chrono::years(30);
-    const auto span = std::chrono::duration_cast<detail::clock::duration>(
-        limit > seconds::zero() ? std::min(limit, longest) : seconds::zero());
-    return engine_->wait_until(operation_, last_batch_, detail::clock::now() + span);
+    return detail::engine_api::wait_for(*engine_, operation_, last_batch_, limit);
   }
 
  private:
   void swap(basic_request& other) noexcept {
     engine_.swap(other.engine_);
-    std::swap(source_, other.source_);
+    std::swap(outputs_, other.outputs_);
     std::swap(operation_, other.operation_);
     std::swap(failure_, other.failure_);
     std::swap(last_batch_, other.last_batch_);
@@ -116,42 +115,42 @@ class basic_request {
 
   Result take() {
     if constexpr (!std::is_void_v<Result>) {
-      if (!source_) {
+      if (!outputs_) {
         detail::raise<usage_error>({"the request has no result, or it has been taken"});
       }
-      const auto source = std::move(source_);
-      return source->take();
+      const auto outputs = std::move(outputs_);
+      return static_cast<detail::typed_output<Result>&>(*outputs).take();
     }
   }
 
   void finish(const cuda_stream* consumer) {
     if (operation_ != nullptr) {
-      failure_ = engine_->wait(*operation_, last_batch_);
+      failure_ = detail::engine_api::wait(*engine_, *operation_, last_batch_);
       operation_ = nullptr;
     }
     if (failure_) {
       failure_->raise();
     }
     if (last_batch_ != 0) {
-      engine_->wait(last_batch_, consumer);
+      detail::engine_api::wait_for_gpu(*engine_, last_batch_, consumer);
     }
-    if (source_ && source_->thrown) {
-      std::rethrow_exception(source_->thrown);
+    if (outputs_ && outputs_->thrown) {
+      std::rethrow_exception(outputs_->thrown);
     }
   }
 
   std::shared_ptr<detail::engine> engine_;
-  detail::owned<detail::result_source<Result>> source_;
+  std::unique_ptr<detail::output_allocator> outputs_;
   detail::operation* operation_ = nullptr;
-  detail::owned<failure> failure_;
+  std::unique_ptr<failure> failure_;
   detail::ticket last_batch_ = 0;
 };
 
-using request = basic_request<void>;
-
-/// Waits for every request in a range, on a stream if one is given, and then throws the first
-/// error. Unlike a loop of wait(), it leaves none pending while that propagates, so a
-/// mismatch_error never ends the communicator.
+/// Waits for every request in a range, on `stream` if one is given, and then throws the first
+/// error.
+///
+/// A plain loop of wait() would leave requests pending while that error propagates, and their
+/// destructors could then end the communicator. This function leaves none.
 template <class Requests, std::convertible_to<cuda_stream>... Consumer>
 void wait_all(Requests& requests, const Consumer&... stream) {
   std::exception_ptr first;

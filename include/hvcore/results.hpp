@@ -1,4 +1,4 @@
-// Results that have more than one part.
+// The results of the collectives that return more than one tensor or list.
 #pragma once
 
 #include <cstddef>
@@ -8,17 +8,18 @@
 
 namespace hvcore {
 
+/// What communicator::alltoall() returns.
 template <class T, class Space = host_space>
 struct alltoall_result {
   tensor<T, Space> values;          ///< The rows from rank 0, then those from rank 1, and so on.
-  std::vector<std::size_t> splits;  ///< How many came from each rank.
+  std::vector<std::size_t> splits;  ///< The number of rows that came from each rank.
 };
 
-/// Some rows of a larger tensor.
+/// Some rows of a larger tensor, which communicator::sparse_allreduce() returns.
 template <class Index, class T, class Space = host_space>
 struct sparse_rows {
-  tensor<Index, Space> indices;  ///< Ascending, each once.
-  tensor<T, Space> rows;         ///< One for each index.
+  tensor<Index, Space> indices;  ///< In ascending order, and without repeats.
+  tensor<T, Space> rows;         ///< One row for each index.
 };
 
 }  // namespace hvcore

@@ -1,4 +1,4 @@
-// Extents and strides, and where they put a tensor's elements.
+// A tensor's extents and strides, and the layout in memory that they describe.
 #pragma once
 
 #include <array>
@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <utility>
 
@@ -15,14 +16,17 @@
 namespace hvcore {
 namespace detail {
 
-/// GCC 11 cannot deduce a class's arguments inside an alias.
+/// Only range_element_t uses this, because GCC 11 cannot deduce template arguments inside an alias.
 template <class Range>
 auto as_span(Range& range) -> decltype(std::span{range});
 
+/// The element type of a contiguous range. It is found through std::span, because <ranges> is slow
+/// to compile.
 template <class Range>
 using range_element_t = typename decltype(as_span(std::declval<Range&>()))::element_type;
 
-/// One integer for each dimension, stored inline.
+/// A list of one integer for each dimension of a tensor. It never allocates. The constructors and
+/// push_back() throw usage_error for more than max_extents values, or for a negative extent.
 template <class Integer>
 class dimension_list {
  public:
@@ -43,7 +47,7 @@ class dimension_list {
     }
   }
 
-  /// The number of dimensions.
+  /// Returns the number of dimensions.
   [[nodiscard]] constexpr std::size_t size() const { return size_; }
   [[nodiscard]] constexpr bool empty() const { return size_ == 0; }
   [[nodiscard]] constexpr const Integer* begin() const { return values_.data(); }
@@ -51,6 +55,7 @@ class dimension_list {
   constexpr Integer operator[](std::size_t dimension) const { return values_[dimension]; }
   constexpr Integer& operator[](std::size_t dimension) { return values_[dimension]; }
 
+  /// Appends a dimension, which becomes the innermost.
   template <std::integral Value>
   constexpr void push_back(Value value) {
     if (size_ == max_extents) {
@@ -66,7 +71,7 @@ class dimension_list {
 
   friend constexpr bool operator==(const dimension_list&, const dimension_list&) = default;
 
-  /// As `to = from`, but it leaves the cache lines of unused dimensions alone.
+  /// Has the effect of `to = from`, but does not touch the cache lines of unused dimensions.
   friend constexpr void overwrite(dimension_list& to, const dimension_list& from) {
     for (std::size_t d = 0; d < from.size_ || d < to.size_; ++d) {
       to.values_[d] = from.values_[d];
@@ -75,32 +80,36 @@ class dimension_list {
   }
 
  private:
-  /// One by one: GCC would clear the array with `rep stos`, which is slow to start.
+  /// Clears the values one by one. GCC would clear the whole array with `rep stos`, which has a
+  /// high start-up cost.
   template <std::size_t... Dimensions>
   constexpr void zero(std::index_sequence<Dimensions...> /*all*/) {
     ((values_[Dimensions] = 0), ...);
   }
 
   std::size_t size_ = 0;
-  std::array<Integer, max_extents> values_;
+  std::array<Integer, max_extents> values_;  // Unused entries are zero, for operator==.
 };
 
 }  // namespace detail
 
-/// A tensor's extents, outermost first: `{512, 784}`, or any contiguous range of integers. A scalar
-/// has none.
+/// A tensor's extents, outermost first. Write one as `{512, 784}`, or pass any contiguous range of
+/// integers. A scalar has no extents. Making a shape throws usage_error if an extent is negative,
+/// or if there are more than max_extents.
 using shape = detail::dimension_list<std::size_t>;
 
-/// The distance between neighbours along each extent, in elements.
+/// A tensor's strides: for each dimension, the distance from one element to the next, counted in
+/// elements. It is written like a shape, but its values may be negative.
 using stride_list = detail::dimension_list<std::ptrdiff_t>;
 
-/// The rows of a tensor's first extent that one rank gets from reducescatter.
+/// A range of rows, which are the indices of a tensor's first extent.
 struct row_range {
   std::size_t first = 0;
   std::size_t count = 0;
 };
 
-/// Divides `rows` among `size` ranks; the lowest `rows % size` ranks get one row more.
+/// Returns the rows that `rank` gets when reducescatter divides `rows` among `size` ranks. The
+/// lowest `rows % size` ranks get one row more than the others. It requires `0 <= rank < size`.
 constexpr row_range shard_rows(std::size_t rows, int rank, int size) {
   const auto index = static_cast<std::size_t>(rank);
   const std::size_t each = rows / static_cast<std::size_t>(size);
@@ -113,27 +122,28 @@ constexpr row_range shard_rows(std::size_t rows, int rank, int size) {
 
 namespace detail {
 
-/// "[2, 3]"; with `any_rows`, "[*, 3]".
-[[gnu::cold]] inline text shape_text(const shape& extents, bool any_rows = false) {
-  text out = "[";
+/// Formats a shape as "[2, 3]", or with `any_rows` as "[*, 3]".
+[[gnu::cold]] inline std::string shape_text(const shape& extents, bool any_rows = false) {
+  std::string out = "[";
   for (std::size_t d = 0; d < extents.size(); ++d) {
     if (d == 0 && any_rows) {
-      out += "*";
+      append(out, {"*"});
     } else {
-      out.append({d == 0 ? "" : ", ", extents[d]});
+      append(out, {d == 0 ? "" : ", ", extents[d]});
     }
   }
-  out += "]";
+  append(out, {"]"});
   return out;
 }
 
-/// The number of elements, checked so that their bytes fit in a std::ptrdiff_t.
+/// Returns the number of elements. Throws usage_error if their size in bytes overflows ptrdiff_t.
 inline std::size_t element_count(const shape& extents, std::size_t element_size) {
   std::size_t count = 1;
   auto bytes = static_cast<std::ptrdiff_t>(element_size);
   for (const std::size_t extent : extents) {
     count *= extent;
-    // An empty extent must not hide absurd ones: ranks with rows multiply them out.
+    // The other extents are checked even if one is zero. A rank with no rows still receives rows of
+    // this shape from the other ranks.
     if (extent != 0 && __builtin_mul_overflow(bytes, extent, &bytes)) {
       raise<usage_error>({"a tensor of shape ", shape_text(extents), " is larger than any memory"});
     }
@@ -141,7 +151,7 @@ inline std::size_t element_count(const shape& extents, std::size_t element_size)
   return count;
 }
 
-/// The elements in one row of the first extent.
+/// Returns the number of elements in one row, which is the product of all extents but the first.
 inline std::size_t row_length(const shape& extents) {
   std::size_t count = 1;
   for (std::size_t d = 1; d < extents.size(); ++d) {
@@ -150,20 +160,28 @@ inline std::size_t row_length(const shape& extents) {
   return count;
 }
 
+/// Returns `extents` with the first extent, which must exist, replaced by `rows`.
 inline shape with_rows(shape extents, std::size_t rows) {
   extents[0] = rows;
   return extents;
 }
 
-/// Where a tensor's elements lie, relative to its first.
+/// The positions of a tensor's elements in memory, relative to its first element.
 class layout {
  public:
   layout() = default;
 
-  /// Contiguous, last extent fastest.
+  /// Makes a contiguous, row-major layout.
   layout(const shape& extents, std::size_t element_size)
       : count_(element_count(extents, element_size)), extents_(extents) {}
 
+  /// Makes a contiguous layout of one dimension, without the cost of copying a shape.
+  layout(std::size_t count, std::size_t element_size) : count_(count), extents_(count) {
+    element_count(extents_, element_size);
+  }
+
+  /// Makes a strided layout. It counts as contiguous if the strides put every element where a
+  /// row-major layout would.
   layout(const shape& extents, const stride_list& strides, std::size_t element_size)
       : layout(extents, element_size) {
     if (strides.size() != extents.size()) {
@@ -195,11 +213,11 @@ class layout {
     return static_cast<std::ptrdiff_t>(stride);
   }
 
-  // What every call reads comes first, so that it shares a cache line.
+  // The members that every call reads come first, so that they share a cache line.
   std::size_t count_ = 0;
   bool is_contiguous_ = true;
   shape extents_{0};
-  stride_list strides_;  // Empty when contiguous.
+  stride_list strides_;  // Empty if the layout is contiguous.
 };
 
 }  // namespace detail

@@ -1,23 +1,26 @@
-// Where a tensor's memory is. Naming the GPU's needs no CUDA header; using it needs a GPU backend.
+// Memory spaces, which say where a tensor's elements are. Naming GPU memory or a stream needs no
+// CUDA header, but a collective on GPU memory needs a GPU backend.
 #pragma once
 
 #include <concepts>
+
+#include <hvcore/detail/support/build_mode.hpp>
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's own name.
 
 namespace hvcore {
 
-/// Memory that the CPU can address.
+/// The space of memory that the CPU can address.
 struct host_space {};
 
-/// Memory of the communicator's GPU.
+/// The space of memory on the communicator's GPU.
 struct cuda_space {};
 
-/// Either of those, as an any_view or any_tensor says at run time.
+/// The space of an any_view or any_tensor, whose on_device() says at run time where its memory is.
 struct any_space {};
 
-/// The same type as cudaStream_t. Null is the legacy default stream, whatever a file's compiler
-/// options; it also orders every per-thread default stream.
+/// The same type as cudaStream_t. Null means the legacy default stream, whatever the compiler
+/// options of the calling file. That stream also synchronises with every per-thread default stream.
 using cuda_stream = CUstream_st*;
 
 namespace detail {

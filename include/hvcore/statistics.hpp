@@ -1,3 +1,4 @@
+// The counters that communicator::stats() returns.
 #pragma once
 
 #include <cstdint>
@@ -7,20 +8,41 @@
 
 namespace hvcore {
 
-/// What one rank's communicator has done since it was made.
+/// A snapshot of what one rank's communicator has done since it was made.
 struct statistics {
-  std::uint64_t calls = 0;           ///< Calls that were matched, whatever their outcome.
-  std::uint64_t tensors = 0;         ///< Tensors of this rank that were carried.
-  std::uint64_t bytes = 0;           ///< Their size as inputs, before any compression.
-  std::uint64_t batches = 0;         ///< Batches in which they were carried.
-  std::uint64_t fused_tensors = 0;   ///< Tensors that shared their batch with others.
-  std::uint64_t mapped_tensors = 0;  ///< Tensors reduced where they lay in a fusion buffer.
-  std::uint64_t rounds = 0;          ///< Control exchanges.
-  std::uint64_t control_bytes = 0;   ///< Bytes this rank put into them, small payloads aside.
-  std::uint64_t cache_hits = 0;      ///< Named calls that were negotiated as one bit.
-  std::uint64_t cache_misses = 0;    ///< Named calls that were negotiated by digest.
+  /// The number of calls that were matched with those of the other ranks, including failed ones.
+  std::uint64_t calls = 0;
 
-  /// For each rank, how long this rank's calls were held up by it. The largest is the straggler.
+  /// The number of this rank's tensors that were transferred.
+  std::uint64_t tensors = 0;
+
+  /// The total size of those tensors as inputs, before any compression.
+  std::uint64_t bytes = 0;
+
+  /// The number of batches in which the tensors were transferred. A batch is one tensor, or several
+  /// that were fused.
+  std::uint64_t batches = 0;
+
+  /// The number of tensors that shared their batch with other tensors.
+  std::uint64_t fused_tensors = 0;
+
+  /// The number of tensors that were reduced in place in a `fusion_buffer` (zero-copy).
+  std::uint64_t mapped_tensors = 0;
+
+  /// The number of negotiation rounds. In a round, the ranks exchange one control message each.
+  std::uint64_t rounds = 0;
+
+  /// The total size of this rank's control messages, without their eager payloads.
+  std::uint64_t control_bytes = 0;
+
+  /// The number of named calls that were found in the cache, and negotiated as one bit each.
+  std::uint64_t cache_hits = 0;
+
+  /// The number of named calls that were not in the cache, and were negotiated by their digest.
+  std::uint64_t cache_misses = 0;
+
+  /// Element r is the time for which this rank's calls waited for rank r. The rank with the largest
+  /// time is the straggler.
   std::vector<seconds> waited_for{};
 };
 

@@ -1,4 +1,5 @@
-// Data-parallel training, for any framework or none. docs/training.md explains it.
+// Includes everything for data-parallel training with any framework or none: the gradient reducer,
+// the sampler, metric averages and the learning-rate warm-up. See docs/training.md.
 #pragma once
 
 #include <hvcore/hvcore.hpp>
@@ -8,5 +9,5 @@
 #include <hvcore/training/warm_up.hpp>
 
 #if defined(__CUDACC__)
-#include <hvcore/training/cuda_arithmetic.hpp>
+#include <hvcore/detail/training/cuda_arithmetic.hpp>
 #endif

@@ -1,4 +1,7 @@
+// The version of hvcore.
 #pragma once
+
+#include <hvcore/detail/support/build_mode.hpp>
 
 namespace hvcore {
 
@@ -9,8 +12,8 @@ inline constexpr int version_patch = 0;
 
 namespace detail {
 
-/// Rises with any change to what ranks send each other or keep in shared memory.
-inline constexpr int protocol_version = 2;
+/// Raise this with any change to what ranks send each other or keep in shared memory.
+inline constexpr int protocol_version = 3;
 
 }  // namespace detail
 }  // namespace hvcore

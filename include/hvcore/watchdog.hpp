@@ -1,58 +1,57 @@
+// The wait loop that backends use. It gives every wait for another rank a stall report and a
+// timeout.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
+#include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include <hvcore/config.hpp>
+#include <hvcore/detail/os/spin.hpp>
+#include <hvcore/detail/support/function_ref.hpp>
 #include <hvcore/error.hpp>
 #include <hvcore/log.hpp>
-#include <hvcore/platform/clock.hpp>
-#include <hvcore/platform/spin.hpp>
-#include <hvcore/support/function_ref.hpp>
 
 namespace hvcore {
 namespace detail {
 
-class engine;  // NOLINT(*-virtual-class-destructor): it is final.
-class scheduler;
+class connection;
+struct shutdown_counter;
 
-/// How long a rank that is leaving still waits for the others.
-inline constexpr seconds parting_grace{1};
+/// How long a rank that is shutting down still waits for the others.
+inline constexpr seconds shutdown_grace{1};
 
-inline text timeout_advice(seconds limit) {
+/// Returns the sentence that tells a user which setting caused a timeout.
+[[gnu::cold]] inline std::string timeout_advice(seconds limit) {
   return concat(
       {"The limit of ", seconds_text(limit.count()), " is config::timeout (HVCORE_TIMEOUT)."});
 }
 
 }  // namespace detail
 
-/// Every wait of a backend for other ranks goes through this, which makes it cheap, bounded and
-/// explained. The communicator owns it.
+/// A wait loop with a time limit. A backend makes every wait for other ranks through it, so that
+/// a short wait is fast, a long one takes little processor time and is reported, and none is
+/// endless. It runs on the waiting thread and has no thread of its own. The communicator owns it,
+/// and passes it to the backend in backend_context.
 class watchdog {
  public:
-  /// Its limit is `start_timeout` until a communicator has connected.
-  [[gnu::cold]] explicit watchdog(const config& settings)
-      : log_(settings.log_level, settings.log),
-        warning_(settings.stall_warning),
-        timeout_(settings.timeout),
-        start_timeout_(settings.start_timeout) {
-    for (const seconds limit : {warning_, timeout_, start_timeout_}) {
-      if (limit > seconds::zero()) {
-        longest_sleep_ = std::clamp(limit / 4, seconds(0.002), longest_sleep_);
-      }
-    }
-  }
+  /// Copies the time limits and the log from `settings`. The limit of a wait is `start_timeout`
+  /// until the communicator has connected, and `timeout` from then on.
+  explicit watchdog(const config& settings);
 
-  /// Sleeps inside a wait should be no longer than this.
+  /// Returns how long a `rest` function may sleep at most, if reports and timeouts are to be on
+  /// time.
   [[nodiscard]] seconds longest_sleep() const { return longest_sleep_; }
 
-  /// Returns when `done()` holds. It polls briefly, then alternates with `rest(time waited)`, which
-  /// should sleep, and should throw if the wait has become hopeless. `absent()` returns the ranks
-  /// being waited for as a std::vector<int>, empty if unknown, or this rank for its GPU; it is
-  /// called only for a report. Logs a stall, and throws timeout_error at the limit.
+  /// Returns when `done()` is true. It spins briefly, and then calls `done()` and `rest(waited)` in
+  /// alternation, where `waited` is the length of the wait so far. `rest` should sleep, and should
+  /// throw if the wait cannot end, as when a rank is lost.
+  ///
+  /// It logs a warning after config::stall_warning. It throws timeout_error at the limit, or after
+  /// one second if the communicator is shutting down. A long suspension of the process does not
+  /// count. `absent()` is called only for those messages. It returns the ranks that are being
+  /// waited for as an ascending std::vector<int>, which is empty if they are unknown. A list of
+  /// only this rank means that the wait is for its own GPU.
   template <class Done, class Rest, class Absent>
   void wait_until(const Done& done, const Rest& rest, const Absent& absent) const {
     if (!detail::spin_until(spin_, done)) {
@@ -60,93 +59,53 @@ class watchdog {
     }
   }
 
-  /// The same, without the brief polling.
-  [[gnu::cold, gnu::noinline]] void wait_slowly(
-      detail::function_ref<bool()> done, detail::function_ref<void(seconds)> rest,
-      detail::function_ref<std::vector<int>()> absent) const {
-    const detail::clock::time_point start = detail::clock::now();
-    bool warned = false;
-    for (seconds waited{}; !done(); waited = detail::clock::now() - start) {
-      if (needs_report(waited, warned)) {
-        report(waited, absent());
-        warned = true;
-      }
-      rest(waited);
-    }
-  }
+  /// Does what wait_until() does, but does not spin first.
+  [[gnu::cold]] void wait_slowly(detail::function_ref<bool()> done,
+                                 detail::function_ref<void(seconds)> rest,
+                                 detail::function_ref<std::vector<int>()> absent) const;
 
-  /// Calls `rest()` until `awaited()`, a std::vector<int> of ranks, is empty or they are overdue.
-  /// Unless this `is_first` of a recovery's waits they get twice as long, since they may themselves
-  /// be waiting for an overdue one.
+  /// Waits for the other survivors during a recovery. It calls `rest()`, which should sleep, until
+  /// `awaited()` returns an empty std::vector<int> of ranks. After config::start_timeout it logs a
+  /// warning and returns, so that the caller can go on without those ranks. Unless this wait
+  /// `is_first` in its recovery, the limit is twice as long, because the awaited ranks may
+  /// themselves be waiting out the limit for another one.
   template <class Awaited, class Rest>
   void wait_for_survivors(bool is_first, const Awaited& awaited, const Rest& rest) const {
-    const detail::clock::time_point start = detail::clock::now();
-    bool warned = false;
-    for (std::vector<int> late = awaited(); !late.empty(); late = awaited()) {
-      const seconds waited = detail::clock::now() - start;
-      const bool is_overdue = detail::exceeds(waited, start_timeout_ * (is_first ? 1 : 2));
-      if (is_overdue || (detail::exceeds(waited, warning_) && !std::exchange(warned, true))) {
-        log_(log_level::warning,
-             detail::concat({"stall: waited ", detail::seconds_text(waited.count()), " for ",
-                             detail::rank_list(late), " to call shrink()",
-                             is_overdue ? ", which is the limit, config::start_timeout" : ""}));
-      }
-      if (is_overdue) {
-        return;
-      }
-      rest();
-    }
+    wait_or_give_up(is_first, [&] { return awaited(); }, [&] { rest(); });
   }
 
+  /// Writes a line to the communicator's log, if config::log_level lets it through.
   void log(log_level level, std::string_view line) const { log_(level, line); }
 
  private:
-  friend class detail::engine;
-  friend class detail::scheduler;
+  friend class detail::connection;
+
+  void wait_or_give_up(bool is_first, detail::function_ref<std::vector<int>()> awaited,
+                       detail::function_ref<void()> rest) const;
+
+  /// Logs a stall, or throws if the wait has lasted too long.
+  void report(seconds waited, const std::vector<int>& absent) const;
 
   [[nodiscard]] seconds limit() const { return starting_ ? start_timeout_ : timeout_; }
 
-  [[nodiscard]] bool is_parting(seconds waited) const {
-    return waited >= detail::parting_grace && hurried_.load(std::memory_order_relaxed) != 0;
-  }
-
-  [[nodiscard]] bool needs_report(seconds waited, bool warned) const {
-    return (!warned && detail::exceeds(waited, warning_)) || detail::exceeds(waited, limit()) ||
-           is_parting(waited);
-  }
-
-  [[gnu::cold]] void report(seconds waited, const std::vector<int>& absent) const {
-    using detail::concat;
-    detail::text who = absent.empty() ? "the other ranks" : detail::rank_list(absent);
-    if (!starting_ && absent.size() == 1 && absent.front() == rank_) {
-      who = "its own GPU, behind the stream that produces the tensor,";
-    }
-    const detail::text what =
-        starting_ ? concat({"waited ", detail::seconds_text(waited.count()), " for ", who,
-                            " to start and connect"})
-                  : concat({"rank ", rank_, " waited ", detail::seconds_text(waited.count()),
-                            " for ", who, " in the middle of a collective"});
-    if (detail::exceeds(waited, limit())) {
-      const detail::text advice = starting_
-                                      ? "The limit is config::start_timeout (HVCORE_START_TIMEOUT)."
-                                      : detail::timeout_advice(timeout_);
-      detail::raise<timeout_error>({"timeout: ", what, ". ", advice});
-    }
-    if (is_parting(waited)) {
-      detail::raise<timeout_error>({what, ", and then left because it was shutting down"});
-    }
-    log_(log_level::warning, concat({"stall: ", what}));
-  }
+  [[nodiscard]] bool outlasts_shutdown(seconds waited) const;
 
   detail::logger log_;
   seconds warning_;
   seconds timeout_;
   seconds start_timeout_;
   seconds longest_sleep_{0.1};
+
+  // The engine sets these.
   detail::spin_policy spin_;
   int rank_ = 0;
+  std::string subgroup_note_;
   bool starting_ = true;
-  std::atomic<int> hurried_ = 0;  // Threads that are leaving and will not wait long.
+  const detail::shutdown_counter* shutting_down_ = nullptr;  // Null without a communicator.
 };
 
 }  // namespace hvcore
+
+#if !defined(HVCORE_SEPARATE_COMPILATION)
+#include <hvcore/detail/impl/watchdog.hpp>
+#endif

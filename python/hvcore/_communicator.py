@@ -1,3 +1,5 @@
+"""The Communicator class, which wraps the native communicator of hvcore._core."""
+
 from __future__ import annotations
 
 import atexit
@@ -28,17 +30,18 @@ Arguments = ParamSpec("Arguments")
 
 
 def built_backends() -> list[Backend]:
+    """Returns the backends that this build of the package contains."""
     return sorted(_core.backends, key=lambda backend: backend.value)
 
 
 def has_nccl() -> bool:
-    """Whether this build can take CUDA tensors."""
+    """Returns whether this build can take CUDA tensors, which needs NCCL."""
     return importlib.util.find_spec("hvcore._nccl") is not None
 
 
 @contextmanager
 def _ended_by_ctrl_c() -> Iterator[None]:
-    """A set-up call cannot be left halfway, so Ctrl-C ends the process instead of raising."""
+    """Makes Ctrl-C end the process, because a set-up call cannot be left halfway."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -53,6 +56,8 @@ def _ended_by_ctrl_c() -> Iterator[None]:
 def _blocking(
     start: Callable[Concatenate[Communicator, Arguments], Request[Result]],
 ) -> Callable[Concatenate[Communicator, Arguments], Result]:
+    """Makes the blocking form of a collective from its asynchronous form."""
+
     def run(self: Communicator, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return start(self, *args, **kwargs).wait()
 
@@ -60,16 +65,23 @@ def _blocking(
     return run
 
 
-def _as_it_is(result: Any) -> Any:
+def _identity(result: Any) -> Any:
     return result
 
 
 class Communicator:
-    """One rank's end of the group that the launcher describes. Any thread may call it.
+    """This rank's connection to the other ranks that the launcher has started.
 
-    Ranks match calls by name, in any order; unnamed calls match by their order. Each collective
-    blocks, and has an `_async` form that returns a `Request`. `stream` is the address of the CUDA
-    stream that produces a tensor.
+    Every rank must make each collective call. Named calls are matched by name, in any order, and
+    unnamed calls by their order. Each collective blocks, and has an `_async` form that returns a
+    `Request` for the same result. If the ranks' arguments do not match, all of them raise
+    `MismatchError`. Any thread may call the communicator.
+
+    `op` is the reduction. Each input is multiplied by `prescale` before it, and the result by
+    `postscale`. `stream` is the address of the CUDA stream that produces a tensor.
+
+    The attributes `rank` and `size` describe the whole group, `local_rank` and `local_size` the
+    ranks on this host, and `cross_rank` and `cross_size` the ranks that have this local rank.
     """
 
     def __init__(
@@ -80,7 +92,11 @@ class Communicator:
         cuda: bool = False,
         device: int | None = None,
     ) -> None:
-        """Connects to the other ranks. With `cuda` it takes tensors on `device` too, by NCCL."""
+        """Connects to the other ranks, all of which must call this.
+
+        Without `backend`, the environment decides. With `cuda`, the communicator also takes tensors
+        on the GPU `device`, and transfers them with NCCL.
+        """
         if cuda and not has_nccl():
             raise UsageError("hvcore was built without NCCL; reinstall with HVCORE_WITH_NCCL=ON")
         module = importlib.import_module("hvcore._nccl") if cuda else _core
@@ -98,7 +114,7 @@ class Communicator:
         _live.add(self)
 
     @staticmethod
-    def _of(native: _core.Communicator) -> Communicator:
+    def _from_native(native: _core.Communicator) -> Communicator:
         made = Communicator.__new__(Communicator)
         made._adopt(native)
         return made
@@ -108,8 +124,9 @@ class Communicator:
     ) -> Request[Result]:
         return Request(self, self._in_flight, name, call, convert)
 
-    def _for(self, name: str) -> _core.Communicator:
-        self._in_flight.free(name)
+    def _native_for(self, name: str) -> _core.Communicator:
+        """Returns the native communicator, ready to start a call named `name`."""
+        self._in_flight.release_name(name)
         return self._native
 
     def __enter__(self) -> Communicator:
@@ -123,10 +140,14 @@ class Communicator:
             self.shutdown()
 
     def shutdown(self, reason: str = "") -> None:
-        """Fails pending and later calls. A rank that needs this one hears the `reason`."""
+        """Ends the communicator, so that pending and later calls fail.
+
+        A rank that still needs this one raises a `PeerError` that includes `reason`.
+        """
         self._native.shutdown(reason)
 
     def stats(self) -> Statistics:
+        """Returns a snapshot of this rank's counters."""
         return self._native.stats()
 
     def allreduce_async(
@@ -141,9 +162,12 @@ class Communicator:
         compression: Compression = Compression.NONE,
         stream: int = 0,
     ) -> Request[T]:
-        """Reduces in place, or into `out`, and returns whichever that is."""
+        """Reduces `tensor` over all ranks, in place or into `out`.
+
+        The result is the tensor that was written.
+        """
         outputs = None if out is None else [out]
-        call = self._for(name).allreduce(
+        call = self._native_for(name).allreduce(
             [tensor], outputs, name, op, prescale, postscale, compression, stream
         )
         return self._request(name, call, lambda _: tensor if out is None else out)
@@ -160,10 +184,13 @@ class Communicator:
         compression: Compression = Compression.NONE,
         stream: int = 0,
     ) -> Request[list[T]]:
-        """Tensors of any types under one name, matched by position."""
+        """Reduces several tensors in one call, in place or into `out`.
+
+        The tensors may have different types, and are matched between ranks by their position.
+        """
         inputs = list(tensors)
         outputs = None if out is None else list(out)
-        call = self._for(name).allreduce(
+        call = self._native_for(name).allreduce(
             inputs, outputs, name, op, prescale, postscale, compression, stream
         )
         return self._request(name, call, lambda _: inputs if outputs is None else outputs)
@@ -179,8 +206,8 @@ class Communicator:
         postscale: float = 1.0,
         stream: int = 0,
     ) -> Request[T]:
-        """Reduces into the root's tensor, and leaves the others alone."""
-        call = self._for(name).reduce(tensor, name, op, prescale, postscale, root, stream)
+        """Reduces into the tensor of rank `root`. The other ranks' tensors are not changed."""
+        call = self._native_for(name).reduce(tensor, name, op, prescale, postscale, root, stream)
         return self._request(name, call, lambda _: tensor)
 
     def reducescatter_async(
@@ -193,8 +220,11 @@ class Communicator:
         postscale: float = 1.0,
         stream: int = 0,
     ) -> Request[T]:
-        """Returns this rank's rows of the reduction; the lowest ranks get any odd ones."""
-        call = self._for(name).reducescatter([tensor], name, op, prescale, postscale, stream)
+        """Reduces `tensor`, and gives this rank its share of the rows as a new tensor.
+
+        If the rows do not divide evenly, each of the lowest ranks gets one more.
+        """
+        call = self._native_for(name).reducescatter([tensor], name, op, prescale, postscale, stream)
         return self._request(name, call, lambda results: like(tensor, results[0]))
 
     def grouped_reducescatter_async(
@@ -207,53 +237,69 @@ class Communicator:
         postscale: float = 1.0,
         stream: int = 0,
     ) -> Request[list[T]]:
+        """Does a reducescatter of each tensor, all in one call."""
         inputs = list(tensors)
-        call = self._for(name).reducescatter(inputs, name, op, prescale, postscale, stream)
+        call = self._native_for(name).reducescatter(inputs, name, op, prescale, postscale, stream)
         return self._request(name, call, lambda results: list(map(like, inputs, results)))
 
     def broadcast_async(
         self, tensor: T, *, root: int = 0, name: str = "", stream: int = 0
     ) -> Request[T]:
-        """In place."""
-        call = self._for(name).broadcast(tensor, name, root, stream)
+        """Overwrites `tensor` with that of rank `root`."""
+        call = self._native_for(name).broadcast(tensor, name, root, stream)
         return self._request(name, call, lambda _: tensor)
 
     def allgather_async(self, tensor: T, *, name: str = "", stream: int = 0) -> Request[T]:
-        """Returns all ranks' rows in rank order; their numbers may differ."""
-        call = self._for(name).allgather([tensor], name, stream)
+        """Concatenates the rows of all ranks, in rank order, into a new tensor.
+
+        The ranks may have different numbers of rows.
+        """
+        call = self._native_for(name).allgather([tensor], name, stream)
         return self._request(name, call, lambda results: like(tensor, results[0]))
 
     def grouped_allgather_async(
         self, tensors: Sequence[T], *, name: str = "", stream: int = 0
     ) -> Request[list[T]]:
+        """Does an allgather of each tensor, all in one call."""
         inputs = list(tensors)
-        call = self._for(name).allgather(inputs, name, stream)
+        call = self._native_for(name).allgather(inputs, name, stream)
         return self._request(name, call, lambda results: list(map(like, inputs, results)))
 
     def alltoall_async(
         self, tensor: T, splits: Sequence[int] | None = None, *, name: str = "", stream: int = 0
     ) -> Request[tuple[T, list[int]]]:
-        """Sends `splits[r]` rows to rank r, or equal parts. Returns the rows and their counts."""
+        """Sends `splits[r]` rows to each rank r, or equal parts if `splits` is None.
+
+        The result is a new tensor of the rows received, and the number of rows from each rank.
+        """
         counts = [] if splits is None else [operator.index(each) for each in splits]
         if any(each < 0 for each in counts):
             raise UsageError(f"splits must not be negative: {counts}")
-        call = self._for(name).alltoall(tensor, name, counts, stream)
+        call = self._native_for(name).alltoall(tensor, name, counts, stream)
         return self._request(name, call, lambda result: (like(tensor, result[0]), result[1]))
 
     def broadcast_bytes_async(
         self, data: bytes, *, root: int = 0, name: str = ""
     ) -> Request[bytes]:
-        return self._request(name, self._for(name).broadcast_bytes(data, name, root), _as_it_is)
+        """Gives every rank the `data` of rank `root`, which may have any length."""
+        return self._request(
+            name, self._native_for(name).broadcast_bytes(data, name, root), _identity
+        )
 
     def allgather_bytes_async(self, data: bytes, *, name: str = "") -> Request[list[bytes]]:
-        return self._request(name, self._for(name).allgather_bytes(data, name), _as_it_is)
+        """Gives every rank a list of all ranks' `data`, in rank order."""
+        return self._request(name, self._native_for(name).allgather_bytes(data, name), _identity)
 
     def barrier_async(self, *, name: str = "") -> Request[None]:
-        return self._request(name, self._for(name).barrier(name), _as_it_is)
+        """Finishes when all ranks have made this call."""
+        return self._request(name, self._native_for(name).barrier(name), _identity)
 
     def join_async(self) -> Request[int]:
-        """The others go on without this rank until all have joined. Returns the last to."""
-        return self._request("", self._native.join(), _as_it_is)
+        """Lets the other ranks make collective calls without this one, until all have joined.
+
+        The result is the last rank that joined.
+        """
+        return self._request("", self._native.join(), _identity)
 
     allreduce = _blocking(allreduce_async)
     grouped_allreduce = _blocking(grouped_allreduce_async)
@@ -270,36 +316,48 @@ class Communicator:
     join = _blocking(join_async)
 
     def make_fusion_buffer(self, size: int) -> NDArray[np.uint8]:
-        """Collective. Zeroed host memory; views that lie alike on all ranks are never copied."""
+        """Returns `size` bytes of zeroed host memory. Every rank must call this.
+
+        A view of the memory is reduced without a copy if it has the same offset on all ranks.
+        """
         with _ended_by_ctrl_c():
             return np.asarray(self._native.make_fusion_buffer(size))
 
     def split(self, color: int, key: int = 0) -> Communicator | None:
-        """Collective. A communicator of the ranks with this `color`; None for a negative one."""
+        """Returns a communicator of the ranks that give the same `color`, ordered by `key`.
+
+        Every rank must call this. A rank whose `color` is negative gets None.
+        """
         with _ended_by_ctrl_c():
             native = self._native.split(color, key)
-        return None if native is None else self._of(native)
+        return None if native is None else self._from_native(native)
 
     def subgroup(self, ranks: Sequence[int]) -> Communicator | None:
-        """Collective. A communicator of `ranks`, and None on the others."""
+        """Returns a communicator of `ranks`, or None on other ranks. Every rank must call this."""
         with _ended_by_ctrl_c():
             native = self._native.subgroup(list(ranks))
-        return None if native is None else self._of(native)
+        return None if native is None else self._from_native(native)
 
     def can_shrink(self) -> bool:
+        """Returns whether the backend supports `shrink`."""
         return self._native.can_shrink()
 
     def shrink(self, *, needs_majority: bool = True) -> Communicator:
-        """Ends this communicator, and returns one of the ranks that are left and call this too."""
+        """Ends this communicator, and returns one of the surviving ranks that also call this.
+
+        With `needs_majority`, the survivors go on only if they have a quorum, so that a broken
+        network cannot split the job in two. The result's `parent_ranks` lists their old ranks.
+        """
         with _ended_by_ctrl_c():
-            return self._of(self._native.shrink(needs_majority))
+            return self._from_native(self._native.shrink(needs_majority))
 
     def start_timeline(self, path: str | os.PathLike[str]) -> None:
-        """Collective. Starts a Chrome trace of every rank."""
+        """Starts writing a Chrome trace of all ranks to `path`. Every rank must call this."""
         with _ended_by_ctrl_c():
             self._native.start_timeline(os.fspath(path))
 
     def stop_timeline(self) -> None:
+        """Completes and closes the trace. Every rank must call this."""
         with _ended_by_ctrl_c():
             self._native.stop_timeline()
 
@@ -309,7 +367,11 @@ _live: weakref.WeakSet[Communicator] = weakref.WeakSet()
 
 @atexit.register
 def _shut_all_down() -> None:
-    """Before the interpreter frees tensors, and calls that would wait for other ranks."""
+    """Shuts every communicator down at exit.
+
+    That must happen before the interpreter frees tensors that are in use, or destroys pending
+    calls, which would wait for other ranks.
+    """
     uncaught = getattr(sys, "last_value", None)
     for each in list(_live):
         each.shutdown("" if uncaught is None else repr(uncaught))

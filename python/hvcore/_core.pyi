@@ -1,3 +1,5 @@
+"""Type stubs of the native module, which python/src/core.cpp defines."""
+
 from collections.abc import Sequence
 from datetime import timedelta
 from enum import Enum
@@ -7,6 +9,8 @@ version: str
 backends: list[Backend]
 
 class ReduceOp(Enum):
+    """How the ranks' tensors are combined."""
+
     SUM = 0
     AVERAGE = 1
     MIN = 2
@@ -15,18 +19,30 @@ class ReduceOp(Enum):
     ADASUM = 5
 
 class Compression(Enum):
+    """The type to which floating-point tensors are converted for their transfer."""
+
     NONE = 0
     FLOAT16 = 1
     BFLOAT16 = 2
+    INT8 = 3
 
 class Backend(Enum):
+    """The transport. SHM_AND_* uses shared memory within a host, and the other between hosts."""
+
     SHM = 0
     MPI = 1
     GLOO = 2
     SHM_AND_MPI = 3
     SHM_AND_GLOO = 4
+    UCX = 5
+    SHM_AND_UCX = 6
 
 class Config:
+    """The settings of a communicator, which docs/configuration.md describes.
+
+    A new Config takes its values from the environment.
+    """
+
     fusion_threshold: int
     chunk_size: int
     autotune: bool
@@ -41,6 +57,8 @@ class Config:
     timeline: str
 
 class Statistics:
+    """A snapshot of one rank's counters, with the fields of hvcore::statistics in C++."""
+
     calls: int
     tensors: int
     bytes: int

@@ -1,13 +1,16 @@
+"""hvcore's exceptions. The native module raises these in place of its C++ exceptions."""
+
+
 class Error(RuntimeError):
-    """The base of everything that hvcore raises."""
+    """The base class of hvcore's exceptions."""
 
 
 class UsageError(Error, ValueError):
-    """This rank passed a bad argument or setting. A communicator stays usable."""
+    """This rank passed a bad argument or setting. The communicator stays usable."""
 
 
 class CollectiveError(Error):
-    """A collective failed for a reason beyond this rank's arguments."""
+    """A collective failed for a reason other than this rank's own arguments."""
 
 
 class MismatchError(CollectiveError):
@@ -15,11 +18,14 @@ class MismatchError(CollectiveError):
 
 
 class CollectiveTimeoutError(CollectiveError):
-    """A wait outlasted its limit. Ends the communicator."""
+    """A wait lasted longer than its limit. This ends the communicator."""
 
 
 class PeerError(CollectiveError):
-    """Another rank died, failed or left while it was needed. Ends the communicator."""
+    """Another rank died, failed or left while it was needed. This ends the communicator.
+
+    The attribute `rank` is the rank that was lost.
+    """
 
     def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)
@@ -27,8 +33,8 @@ class PeerError(CollectiveError):
 
 
 class BackendError(CollectiveError):
-    """The system, or the library under a backend, failed. Ends the communicator."""
+    """The operating system or a backend's library failed. This ends the communicator."""
 
 
 class ResourceError(BackendError):
-    """Some rank lacks the memory or file for a set-up call. A communicator stays usable."""
+    """Some rank lacks the memory or file for a set-up call. The communicator stays usable."""

@@ -1,3 +1,5 @@
+"""Requests, which stand for collectives in progress."""
+
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -9,19 +11,23 @@ Result = TypeVar("Result", covariant=True)
 
 
 class CallsInFlight:
-    """Holds a communicator's calls until they finish, since destroying one sooner would block."""
+    """Keeps a communicator's calls alive until they finish, even if their requests are dropped.
+
+    Destroying a call that has not finished would block.
+    """
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, _core.Call] = {}
         self._sweep_at = 64
 
-    def free(self, name: str) -> None:
-        """Frees the name of a call that has finished, even if nobody has waited for it."""
+    def release_name(self, name: str) -> None:
+        """Makes `name` usable again if its call has finished, even if nobody has waited for it."""
         call = self._by_key.get(name)
         if call is not None:
-            self._settle(call)
+            self._collect(call)
 
     def add(self, name: str, call: _core.Call) -> Hashable:
+        """Keeps `call`, and returns the key with which to remove it."""
         key = name or call
         self._by_key[key] = call
         if len(self._by_key) >= self._sweep_at:
@@ -33,20 +39,25 @@ class CallsInFlight:
             self._by_key.pop(key, None)
 
     def _sweep(self) -> None:
+        """Drops all finished calls. The next sweep comes when the number of calls has doubled."""
         for key, call in list(self._by_key.items()):
             if call.is_finished():
-                self._settle(call)
+                self._collect(call)
                 self.remove(key, call)
         self._sweep_at = max(64, 2 * len(self._by_key))
 
     @staticmethod
-    def _settle(call: _core.Call) -> None:
-        with suppress(Error):  # Its own request raises that.
+    def _collect(call: _core.Call) -> None:
+        """Tests the call. If it has finished, that makes its name usable again."""
+        with suppress(Error):  # The call's own Request raises the error.
             call.test()
 
 
 class Request(Generic[Result]):
-    """A collective in progress. It keeps its tensors alive; leave them alone until it finishes."""
+    """A collective in progress.
+
+    It keeps its tensors alive. Do not change them, or read its outputs, until it has finished.
+    """
 
     __slots__ = ("_call", "_convert", "_in_flight", "_key", "_owner", "_result")
 
@@ -58,14 +69,17 @@ class Request(Generic[Result]):
         call: _core.Call,
         convert: Callable[[Any], Result],
     ) -> None:
-        self._owner = owner  # Its end would fail the call.
+        self._owner = owner  # The call would fail if its communicator were destroyed.
         self._in_flight = in_flight
         self._key = in_flight.add(name, call)
         self._call = call
         self._convert: Callable[[Any], Result] | None = convert
 
     def wait(self) -> Result:
-        """Returns the result, or raises the error. After Ctrl-C the call is still pending."""
+        """Waits for the call, and returns its result or raises its error.
+
+        Ctrl-C raises KeyboardInterrupt and leaves the call pending.
+        """
         native = self._call.wait()
         convert = self._convert
         if convert is not None:
@@ -75,5 +89,5 @@ class Request(Generic[Result]):
         return self._result
 
     def test(self) -> bool:
-        """Whether it has finished; raises its error if it has failed."""
+        """Returns whether the call has finished, or raises its error if it has failed."""
         return self._call.test()

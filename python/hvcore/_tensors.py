@@ -1,4 +1,4 @@
-"""Results in the framework of their inputs, without importing any."""
+"""Converts a result to the framework of its input, without importing any framework."""
 
 import sys
 from typing import Any, Protocol
@@ -11,11 +11,11 @@ class SupportsDLPack(Protocol):
 
 
 Tensor = SupportsDLPack | memoryview | bytearray
-"""Or any other object with the buffer protocol."""
+"""What a collective takes. Any other object with the buffer protocol works too."""
 
 
 def like(model: object, result: Any) -> Any:
-    """`result`, without a copy, as a tensor of the framework that `model` belongs to."""
+    """Returns `result` as a tensor of the framework that `model` belongs to, without a copy."""
     for kind in type(model).__mro__:
         package = kind.__module__.partition(".")[0]
         if package == "tensorflow":

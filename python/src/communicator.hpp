@@ -1,4 +1,5 @@
-// The native communicator. It has only the asynchronous collectives: Python builds the rest.
+// Binds a communicator for Python. It offers only the asynchronous form of each collective, on
+// which python/hvcore/_communicator.py builds the blocking forms.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -23,20 +24,22 @@
 
 namespace hvcore::python {
 
+/// Converts Python's arguments and starts the calls. Each collective returns a pending_call, which
+/// keeps the call's tensors alive.
 template <class Backend>
 class native_communicator {
  public:
   using call = std::unique_ptr<pending_call>;
-  using stream_number = std::uintptr_t;
+  using stream_address = std::uintptr_t;
 
   explicit native_communicator(communicator<Backend> connected) : comm(std::move(connected)) {}
 
-  /// In place if there are no `outputs`.
+  /// Reduces into `outputs`, or in place if that is None.
   call allreduce(const nb::list& inputs, const std::optional<nb::list>& outputs,
                  std::string_view name, reduce_op op, double prescale, double postscale,
-                 compression wire, stream_number stream) {
+                 compression method, stream_address stream) {
     borrowed_tensors held;
-    const allreduce_options options{name, op, prescale, postscale, wire, stream_at(stream)};
+    const allreduce_options options{name, op, prescale, postscale, method, stream_at(stream)};
     const std::vector to = held.each(outputs.value_or(inputs), &borrowed_tensors::output);
     if (!outputs) {
       return start(held, [&] { return comm.grouped_allreduce_async(to, options); });
@@ -46,7 +49,7 @@ class native_communicator {
   }
 
   call reduce(nb::handle tensor, std::string_view name, reduce_op op, double prescale,
-              double postscale, int root, stream_number stream) {
+              double postscale, int root, stream_address stream) {
     borrowed_tensors held;
     const any_view view = held.output(tensor);
     const reduce_options options{name, op, prescale, postscale, root, stream_at(stream)};
@@ -54,21 +57,21 @@ class native_communicator {
   }
 
   call reducescatter(const nb::list& inputs, std::string_view name, reduce_op op, double prescale,
-                     double postscale, stream_number stream) {
+                     double postscale, stream_address stream) {
     borrowed_tensors held;
     const std::vector views = held.each(inputs, &borrowed_tensors::input);
     const reducescatter_options options{name, op, prescale, postscale, stream_at(stream)};
     return start(held, [&] { return comm.grouped_reducescatter_async(views, options); });
   }
 
-  call broadcast(nb::handle tensor, std::string_view name, int root, stream_number stream) {
+  call broadcast(nb::handle tensor, std::string_view name, int root, stream_address stream) {
     borrowed_tensors held;
     const any_view view = held.output(tensor);
     const broadcast_options options{name, root, stream_at(stream)};
     return start(held, [&] { return comm.broadcast_async(view, options); });
   }
 
-  call allgather(const nb::list& inputs, std::string_view name, stream_number stream) {
+  call allgather(const nb::list& inputs, std::string_view name, stream_address stream) {
     borrowed_tensors held;
     const std::vector views = held.each(inputs, &borrowed_tensors::input);
     const allgather_options options{name, stream_at(stream)};
@@ -76,7 +79,7 @@ class native_communicator {
   }
 
   call alltoall(nb::handle input, std::string_view name, std::vector<std::size_t> splits,
-                stream_number stream) {
+                stream_address stream) {
     borrowed_tensors held;
     const any_view view = held.input(input);
     const alltoall_options options{name, std::move(splits), stream_at(stream)};
@@ -101,6 +104,7 @@ class native_communicator {
     return start([&] { return comm.join_async(); });
   }
 
+  /// Returns an array of bytes that shares ownership of a new fusion buffer's memory.
   nb::object make_fusion_buffer(std::size_t size) {
     using memory = std::shared_ptr<std::byte>;
     auto kept = std::make_unique<memory>(
@@ -111,7 +115,7 @@ class native_communicator {
     return nb::cast(nb::ndarray<nb::array_api, std::uint8_t>(data, {size}, owner));
   }
 
-  /// Null for an empty one.
+  /// Returns null, which is None in Python, if `made` is an empty communicator.
   static std::unique_ptr<native_communicator> wrap(communicator<Backend> made) {
     return made ? std::make_unique<native_communicator>(std::move(made)) : nullptr;
   }
@@ -119,8 +123,8 @@ class native_communicator {
   communicator<Backend> comm;
 
  private:
-  static cuda_stream stream_at(stream_number number) {
-    return reinterpret_cast<cuda_stream>(number);  // NOLINT(performance-no-int-to-ptr)
+  static cuda_stream stream_at(stream_address address) {
+    return reinterpret_cast<cuda_stream>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 
   template <class Action>
@@ -135,7 +139,8 @@ class native_communicator {
     if constexpr (requires { comm.device(); }) {
       gpu = comm.device();
     }
-    any_request started = submit();  // Never waits for a rank, nor for the GIL.
+    // The GIL stays held, since submitting a call waits neither for a rank nor for the GIL.
+    any_request started = submit();
     return std::make_unique<pending_call>(std::move(held), std::move(started), gpu);
   }
 
@@ -146,7 +151,8 @@ class native_communicator {
   }
 };
 
-/// `make_backend(any_backend, optional device)` gives the `Backend`.
+/// Adds the class Communicator and the function connect() to `module`. `make_backend` turns an
+/// any_backend and an optional device number into a `Backend`.
 template <class Backend, class MakeBackend>
 void bind_communicator(nb::module_& module, MakeBackend make_backend) {
   using self = native_communicator<Backend>;

@@ -1,20 +1,30 @@
-// hvcore._core: the vocabulary, and communicators for host memory.
+// The extension module hvcore._core. It binds the enums, the settings, the statistics, and the
+// communicator for host memory. python/hvcore/_core.pyi declares its types for Python.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdint>
 #include <exception>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include <hvcore/detail/settings/setting.hpp>
 
 #include "communicator.hpp"
+#include "ucx_signals.hpp"
 
 namespace hvcore::python {
 namespace {
 
+/// Raises the exception class named `type`, from hvcore._errors, in Python.
 template <class... Details>
 void set_error(const char* type, const error& thrown, Details... details) {
-  // Names are any bytes, and long ones are cut short anywhere.
+  // The message need not be valid UTF-8. A call's name may hold any bytes, and a long name may be
+  // cut in the middle of a character.
   const std::string_view what = thrown.what();
   const nb::object text = nb::bytes(what.data(), what.size()).attr("decode")("utf-8", "replace");
   const nb::object raised = nb::module_::import_("hvcore._errors").attr(type)(text, details...);
@@ -39,29 +49,85 @@ void translate(const std::exception_ptr& current, void* /*payload*/) {
   }
 }
 
+// Each python_name() returns an enumerator's name in Python, and null for any other value.
+
+const char* python_name(reduce_op value) {
+  switch (value) {
+    case reduce_op::sum:
+      return "SUM";
+    case reduce_op::average:
+      return "AVERAGE";
+    case reduce_op::min:
+      return "MIN";
+    case reduce_op::max:
+      return "MAX";
+    case reduce_op::product:
+      return "PRODUCT";
+    case reduce_op::adasum:
+      return "ADASUM";
+  }
+  return nullptr;
+}
+
+const char* python_name(compression value) {
+  switch (value) {
+    case compression::none:
+      return "NONE";
+    case compression::float16:
+      return "FLOAT16";
+    case compression::bfloat16:
+      return "BFLOAT16";
+    case compression::int8:
+      return "INT8";
+  }
+  return nullptr;
+}
+
+const char* python_name(backend_kind value) {
+  switch (value) {
+    case backend_kind::shm:
+      return "SHM";
+    case backend_kind::mpi:
+      return "MPI";
+    case backend_kind::gloo:
+      return "GLOO";
+    case backend_kind::shm_and_mpi:
+      return "SHM_AND_MPI";
+    case backend_kind::shm_and_gloo:
+      return "SHM_AND_GLOO";
+    case backend_kind::ucx:
+      return "UCX";
+    case backend_kind::shm_and_ucx:
+      return "SHM_AND_UCX";
+    case backend_kind::oneccl:
+      break;  // The package is never built with oneCCL.
+  }
+  return nullptr;
+}
+
+/// Binds every enumerator. It finds them by offering each value of the underlying type to
+/// python_name(), whose switch the compiler checks for completeness.
 template <class Enum>
-void bind_enum(nb::module_& module, const char* name, std::initializer_list<const char*> values) {
+void bind_enum(nb::module_& module, const char* name) {
+  static_assert(std::is_same_v<std::underlying_type_t<Enum>, std::uint8_t>);
   nb::enum_<Enum> bound(module, name);
-  for (int number = 0; const char* value : values) {
-    bound.value(value, static_cast<Enum>(number++));
+  for (int number = 0; number <= UINT8_MAX; ++number) {
+    const auto value = static_cast<Enum>(number);
+    if (python_name(value) != nullptr) {
+      bound.value(python_name(value), value);
+    }
   }
 }
 
 void bind_config(nb::module_& module) {
-  nb::class_<config>(module, "Config")
-      .def(nb::init<>())
-      .def_rw("fusion_threshold", &config::fusion_threshold)
-      .def_rw("chunk_size", &config::chunk_size)
-      .def_rw("autotune", &config::autotune)
-      .def_rw("cache_capacity", &config::cache_capacity)
-      .def_rw("max_pending", &config::max_pending)
-      .def_rw("stall_warning", &config::stall_warning)
-      .def_rw("timeout", &config::timeout)
-      .def_rw("start_timeout", &config::start_timeout)
-      .def_rw("background_thread", &config::background_thread)
-      .def_rw("background_delay", &config::background_delay)
-      .def_rw("average_over_joined", &config::average_over_joined)
-      .def_rw("timeline", &config::timeline);
+  nb::class_<config> bound(module, "Config");
+  bound.def(nb::init<>());
+  detail::for_each_setting([&]<class Format>(const detail::setting& row, const Format& format) {
+    // Python has no type for a log level, and sets it only through the variable.
+    if constexpr (!std::is_same_v<Format, detail::level_format>) {
+      bound.def_rw(row.name, format.field);
+    }
+  });
 }
 
 void bind_statistics(nb::module_& module) {
@@ -79,17 +145,19 @@ void bind_statistics(nb::module_& module) {
       .def_ro("waited_for", &statistics::waited_for);
 }
 
+/// Returns an uninitialized tensor in host memory, with the element type and extents of `model`.
 nb::object empty_like(nb::handle model) {
   const any_view view = borrowed_tensors().input(model);
   return exported(any_tensor(view.element(), view.extents()), 0);
 }
 
 void bind(nb::module_& module) {
-  nb::set_leak_warnings(false);  // Frameworks keep tensors past the interpreter's end.
+  // Frameworks keep some tensors alive after the interpreter has ended, which is not a leak.
+  nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
-  bind_enum<reduce_op>(module, "ReduceOp", {"SUM", "AVERAGE", "MIN", "MAX", "PRODUCT", "ADASUM"});
-  bind_enum<compression>(module, "Compression", {"NONE", "FLOAT16", "BFLOAT16"});
-  bind_enum<backend_kind>(module, "Backend", {"SHM", "MPI", "GLOO", "SHM_AND_MPI", "SHM_AND_GLOO"});
+  bind_enum<reduce_op>(module, "ReduceOp");
+  bind_enum<compression>(module, "Compression");
+  bind_enum<backend_kind>(module, "Backend");
   bind_config(module);
   bind_statistics(module);
   nb::class_<pending_call>(module, "Call")
@@ -106,5 +174,6 @@ void bind(nb::module_& module) {
 }  // namespace hvcore::python
 
 NB_MODULE(_core, module) {  // NOLINT
+  hvcore::python::remove_ucx_signal_handlers();
   hvcore::python::bind(module);
 }

@@ -1,4 +1,5 @@
-// hvcore._nccl: communicators that also take CUDA tensors. Import hvcore._core first.
+// The extension module hvcore._nccl, whose communicators also take CUDA tensors. It uses the types
+// that hvcore._core binds, so that module must be imported first.
 
 #include <optional>
 #include <utility>

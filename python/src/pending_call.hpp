@@ -1,3 +1,4 @@
+// The object through which Python waits for a call and gets its result.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -22,24 +23,26 @@ using any_request =
                  basic_request<std::vector<std::string>>, basic_request<std::vector<any_tensor>>,
                  basic_request<alltoall_result<void, any_space>>>;
 
-/// A request of any kind, with the tensors that it uses. It needs the GIL, and releases that for
-/// every call into hvcore.
+/// Holds a request of any kind, and the tensors that it uses. The caller must hold the GIL, which
+/// is released while the request is polled or waited for.
 class pending_call {
  public:
   pending_call(borrowed_tensors tensors, any_request started, int gpu)
       : tensors_(std::move(tensors)), request_(std::move(started)), gpu_(gpu) {}
 
-  /// Whether it has finished, well or not. Waits about `limit` at most.
+  /// Waits for about `limit` at most. Returns whether the call has finished, with or without an
+  /// error.
   bool wait_for(seconds limit) {
     return use([=](auto& each) { return each.wait_for(limit); });
   }
 
-  /// Throws its error.
+  /// Returns whether the call has finished. Throws its error if it has failed.
   bool test() {
     return use([](auto& each) { return each.test(); });
   }
 
-  /// Python's signal handlers run meanwhile. If one raises, the call stays pending.
+  /// Waits for the call and returns its result. Python's signal handlers run during the wait. If
+  /// one of them raises an exception, the call stays pending.
   nb::object wait() {
     while (!wait_for(std::chrono::milliseconds(50))) {
       if (PyErr_CheckSignals() != 0) {
@@ -61,7 +64,8 @@ class pending_call {
     return std::visit(action, request_);
   }
 
-  /// Does not block, since the call has finished; nor does whoever holds the mutex.
+  /// Converts the result of a finished call. It may keep the GIL, because neither this thread nor
+  /// another holder of the mutex blocks once the call has finished.
   template <class Result>
   nb::object take(basic_request<Result>& finished) {
     const std::lock_guard lock(mutex_);
@@ -94,11 +98,11 @@ class pending_call {
     return converted;
   }
 
-  borrowed_tensors tensors_;  // Before the request, so that they outlive it.
+  borrowed_tensors tensors_;  // They are declared before the request, so that they outlive it.
   any_request request_;
   int gpu_;
   nb::object result_;
-  std::mutex mutex_;  // A request serves one thread at a time.
+  std::mutex mutex_;  // Only one thread at a time may use a request.
 };
 
 }  // namespace hvcore::python

@@ -1,3 +1,4 @@
+// Releases Python's global interpreter lock (GIL) for a scope.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -5,8 +6,10 @@
 
 namespace hvcore::python {
 
-/// As nanobind's gil_scoped_release, but safe on a daemon thread. Before 3.14, Python ends a thread
-/// that wants the GIL during finalization, and that unwinding would abort the process.
+/// Does what nanobind's gil_scoped_release does, but is safe on a daemon thread. Before version
+/// 3.14, Python ends a thread that asks for the GIL during finalization by unwinding its stack. In
+/// a destructor that would abort the process, so this class makes the thread sleep for ever
+/// instead.
 class released_gil {
  public:
   released_gil() = default;

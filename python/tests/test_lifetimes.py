@@ -1,4 +1,4 @@
-"""Starting, interrupting and losing ranks."""
+"""Tests how ranks are started, interrupted and lost."""
 
 import os
 import signal
@@ -40,6 +40,25 @@ def test_on_gloo_beside_torchs_own(tmp_path):
     assert hvrun(2, *command, env=variables).stdout.count("GLOO 3") == 2
 
 
+@pytest.mark.skipif(hvcore.Backend.UCX not in hvcore.built_backends(), reason="no UCX")
+def test_ucx_is_preferred_to_gloo(tmp_path):
+    variables = {**os.environ, "HVCORE_BACKEND": "auto", "HVCORE_RENDEZVOUS_DIR": str(tmp_path)}
+    done = hvrun(2, "--network-interface", "lo", PYTHON, "-c", SUM, env=variables)
+    assert done.stdout.count("SHM_AND_UCX 3") == 2
+
+
+def test_the_import_installs_no_signal_handler():
+    script = """
+import numpy
+def caught():
+    return [line for line in open("/proc/self/status") if line.startswith("SigCgt")][0].split()[1]
+before = caught()
+import hvcore
+print((int(caught(), 16) ^ int(before, 16)) & 0x7FFFFFFF)  # The C library uses higher numbers.
+"""
+    assert run(PYTHON, "-c", script).stdout.strip() == "0"
+
+
 def test_under_torchrun():
     torchrun = [Path(PYTHON).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     assert run(*torchrun, "--no-python", PYTHON, "-c", SUM).stdout.count("SHM 3") == 2
@@ -63,7 +82,7 @@ except (KeyboardInterrupt, hvcore.PeerError) as error:
     print(type(error).__name__)
 """
     command = [HVRUN, "-np", "2", PYTHON, "-c", program]
-    # A shell has its background jobs ignore SIGINT.
+    # A shell makes its background jobs ignore SIGINT, and the ranks would inherit that.
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as job:
         while "waiting" not in job.stdout.readline() or "waiting" not in job.stdout.readline():

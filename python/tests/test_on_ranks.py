@@ -1,3 +1,8 @@
+"""Runs the collective tests of ranks/ on every rank of a job."""
+
+import os
+import re
+
 import pytest
 from launching import HERE, PYTHON, hvrun
 
@@ -6,5 +11,16 @@ from launching import HERE, PYTHON, hvrun
 @pytest.mark.parametrize("framework", ["numpy", "torch", "tensorflow"])
 def test_suite(framework, ranks):
     files = sorted(HERE.glob(f"ranks/test_{framework}*.py"))
-    done = hvrun(ranks, PYTHON, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files)
+    done = hvrun(ranks, PYTHON, "-m", "pytest", "-qx", *files)
     assert done.stdout.count(" passed") == ranks
+    assert not re.search(r"\d+ (skipped|xfailed)", done.stdout), done.stdout
+
+
+def test_int8_compression_on_a_network(tmp_path):
+    environment = os.environ | {
+        "HVCORE_BACKEND": "gloo",
+        "HVCORE_INTERFACE": "lo",
+        "HVCORE_RENDEZVOUS_DIR": str(tmp_path),
+    }
+    done = hvrun(2, PYTHON, HERE / "programs/int8.py", env=environment)
+    assert done.stdout.count("checked") == 2

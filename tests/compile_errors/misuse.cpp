@@ -1,4 +1,4 @@
-// Compiles as it is. Each macro adds one mistake.
+// This file compiles as it is. Each macro adds one mistake.
 
 #include <complex>
 #include <vector>

@@ -1,4 +1,4 @@
-// Counts and offsets past 2^31. Each rank needs a little over 2 GiB.
+// Checks counts and offsets beyond 2^31. Each rank needs a little over 2 GiB.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace conformance {
 
-/// For two ranks.
+/// The communicator must have two ranks.
 template <class Comm>
 void past_two_to_the_31(Comm& comm) {
   constexpr std::size_t boundary = std::size_t{1} << 31;

@@ -1,4 +1,4 @@
-// Negotiation as a caller sees it: order, threads, fusion, mismatches and refusals.
+// Checks negotiation as a caller sees it: order, threads, fusion, mismatches and rejected calls.
 #pragma once
 
 #include <algorithm>
@@ -46,8 +46,9 @@ void any_order_from_two_threads(Comm& comm) {
   }
 }
 
-/// Ranks make one call at a time, some blocking and some not, now and then late, unlike, or with
-/// another call pending. So the express lane meets each kind of answer.
+/// The ranks make one call at a time, which blocks on some ranks and not on others. Sometimes the
+/// arguments differ, or another call is pending. So a rank on the fast path gets every kind of
+/// control message from the others.
 template <class Comm>
 void blocking_and_not_in_step(Comm& comm) {
   const std::vector<int> all = everyone(comm.size());
@@ -56,7 +57,7 @@ void blocking_and_not_in_step(Comm& comm) {
   auto buffer = comm.make_fusion_buffer(8192 * sizeof(float));
   const tensor_view<float> fused = buffer.template allocate<float>(8192);
   std::vector<float> apart(fused.size());
-  // Some ride with the control message only from private memory, so the ranks may differ in that.
+  // Some of these lengths are eager only in private memory, so the ranks may disagree on that.
   const std::array<std::size_t, 5> lengths{2, 60, 200, 400, 3000};
   for (std::size_t step = 0; step < 400; ++step) {
     const std::size_t count = lengths[common() % lengths.size()];
@@ -161,7 +162,7 @@ void small_tensors_fuse(Comm& comm) {
   expect_equal(after.bytes - before.bytes, 4 * each * sizeof(float) * comm.size());
   if (comm.settings().fusion_threshold == 0) {
     expect_equal(after.batches - before.batches, 4 * each);
-  } else if (!comm.settings().background_thread) {  // Then all are matched in one round.
+  } else if (!comm.settings().background_thread) {  // One round then matches all the calls.
     expect(after.batches - before.batches <= 8);
     expect(after.fused_tensors - before.fused_tensors >= 4 * each - 4);
   }
@@ -188,7 +189,8 @@ void mismatches_are_explained(Comm& comm) {
     return [&comm, four, options] { comm.allreduce(four, options); };
   };
 
-  comm.allreduce(tensor_view(floats), {.name = "w", .op = reduce_op::max});  // Now it is cached.
+  comm.allreduce(tensor_view(floats),
+                 {.name = "w", .op = reduce_op::max});  // This caches the call.
   expect_mismatch(
       [&] {
         comm.allreduce(tensor_view(floats.data(), odd ? 409'598 : 409'600),
@@ -223,13 +225,13 @@ void mismatches_are_explained(Comm& comm) {
 }
 
 template <class Comm>
-void refusals_reach_the_others(Comm& comm) {
+void rejections_reach_the_others(Comm& comm) {
   std::vector<float> values(8, 1);
   const tensor_view whole(values);
   // Rank 0 makes the bad call; the others make a good one in its place.
-  const auto expect_refusal = [&](const std::function<void()>& bad_call, std::string_view reason,
-                                  const std::string& name = "",
-                                  const where& at = where::current()) {
+  const auto expect_rejection = [&](const std::function<void()>& bad_call, std::string_view reason,
+                                    const std::string& name = "",
+                                    const where& at = where::current()) {
     if (comm.rank() == 0) {
       expect_error<hvcore::usage_error>(bad_call, {reason}, at);
     } else {
@@ -240,36 +242,39 @@ void refusals_reach_the_others(Comm& comm) {
   std::array<bool, 1> flag{};
   std::array<int, 1> number{};
   const std::string long_name(hvcore::max_name_length + 1, 'n');
-  expect_refusal([&] { comm.broadcast(whole, {.root = comm.size()}); }, "root is");
-  expect_refusal([&] { comm.allreduce(tensor_view<float>(nullptr, 3)); }, "null pointer");
-  expect_refusal([&] { comm.allreduce(tensor_view(flag), {.op = reduce_op::average}); }, "bool");
-  expect_refusal([&] { comm.allreduce(tensor_view(number), {.op = reduce_op::adasum}); }, "adasum");
-  expect_refusal([&] { comm.allreduce(whole, {.postscale = HUGE_VAL}); }, "finite");
+  expect_rejection([&] { comm.broadcast(whole, {.root = comm.size()}); }, "root is");
+  expect_rejection([&] { comm.allreduce(tensor_view<float>(nullptr, 3)); }, "null pointer");
+  expect_rejection([&] { comm.allreduce(tensor_view(flag), {.op = reduce_op::average}); }, "bool");
+  expect_rejection([&] { comm.allreduce(tensor_view(number), {.op = reduce_op::adasum}); },
+                   "adasum");
+  expect_rejection([&] { comm.allreduce(whole, {.postscale = HUGE_VAL}); }, "finite");
   expect_error<hvcore::usage_error>([&] { comm.allreduce(whole, {.name = long_name}); },
                                     {"limit is 4096"});
   comm.barrier({.name = long_name.substr(1)});
-  expect_refusal([&] { comm.allreduce(tensor_view(values.data(), 4), tensor_view(&values[3], 4)); },
-                 "overlap");
-  expect_refusal(
+  expect_rejection(
+      [&] { comm.allreduce(tensor_view(values.data(), 4), tensor_view(&values[3], 4)); },
+      "overlap");
+  expect_rejection(
       [&] {
         comm.allreduce(tensor_view(values.data(), {2, 2}),
                        tensor_view(values.data(), {2, 2}, {1, 2}));
       },
       "overlap");
-  expect_refusal([&] { comm.allreduce(tensor_view(values.data(), 4, 0)); }, "coincide");
-  expect_refusal([&] { comm.allreduce(tensor_view(values.data(), 4), tensor_view(&values[4], 3)); },
-                 "the output is float32 [3]");
-  expect_refusal([&] { return comm.allgather(tensor_view(values.data(), {})); }, "scalar");
-  expect_refusal(
+  expect_rejection([&] { comm.allreduce(tensor_view(values.data(), 4, 0)); }, "coincide");
+  expect_rejection(
+      [&] { comm.allreduce(tensor_view(values.data(), 4), tensor_view(&values[4], 3)); },
+      "the output is float32 [3]");
+  expect_rejection([&] { return comm.allgather(tensor_view(values.data(), {})); }, "scalar");
+  expect_rejection(
       [&] { return comm.alltoall(whole, {.splits = std::vector<std::size_t>(comm.size(), 9)}); },
       "add up");
-  expect_refusal([&] { return comm.sparse_allreduce(tensor_view(number), whole); },
-                 "one index for each row");
-  expect_refusal([&] { return comm.subgroup({0, 0}); }, "twice");
+  expect_rejection([&] { return comm.sparse_allreduce(tensor_view(number), whole); },
+                   "one index for each row");
+  expect_rejection([&] { return comm.subgroup({0, 0}); }, "twice");
 
-  // A refused call counts as one use of its name, so the next uses match each other.
-  expect_refusal([&] { comm.allreduce(whole, {.name = "again", .prescale = NAN}); }, "finite",
-                 "again");
+  // A rejected call counts as one use of its name, so the next uses match each other.
+  expect_rejection([&] { comm.allreduce(whole, {.name = "again", .prescale = NAN}); }, "finite",
+                   "again");
   expect_error<hvcore::usage_error>([&] { comm.broadcast(whole, {.name = "again", .root = -1}); });
   comm.allreduce(whole, {.name = "again"});
   expect_equal(values.back(), comm.size());

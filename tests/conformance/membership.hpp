@@ -1,4 +1,4 @@
-// Ranks that take part in only some calls: join, and subgroups.
+// Checks join and subgroups, in which a rank takes part in only some of the calls.
 #pragma once
 
 #include <future>
@@ -9,7 +9,8 @@
 
 namespace conformance {
 
-/// Rank r has `steps_of(r)` steps of data, for three epochs, with a cache that is warm after one.
+/// In each of three epochs, rank r joins after `steps_of(r)` steps. The cache is warm after the
+/// first epoch.
 template <class Comm>
 void join_epoch_after_epoch(Comm& comm) {
   constexpr std::size_t tensors = 50;
@@ -92,7 +93,7 @@ void calls_around_a_join(Comm& comm) {
   int shared = 1;
   int own = comm.rank();
   int later = 1;
-  // What is pending at a join still counts; what follows it waits for it.
+  // A call that is pending at a join still counts. A call made after the join waits for the join.
   request_of<Comm> before = comm.allreduce_async(tensor_view(&shared, {}), {.name = "shared"});
   request_of<Comm> alone =
       comm.allreduce_async(tensor_view(&own, {}), {.name = numbered("own", comm.rank())});
@@ -108,7 +109,7 @@ void calls_around_a_join(Comm& comm) {
 }
 
 template <class Comm>
-void a_retry_after_a_refusal_precedes_a_join(Comm& comm) {
+void a_retry_after_a_rejection_precedes_a_join(Comm& comm) {
   int value = 1;
   const tensor_view view(&value, {});
   if (comm.rank() == 0) {
@@ -139,7 +140,7 @@ void split_by_color_and_key(Comm& comm) {
   expect(std::vector(found.begin(), found.end()) == members);
   expect_equal(members[static_cast<std::size_t>(part.rank())], self);
 
-  // It is an ordinary communicator.
+  // The result of a split is an ordinary communicator.
   join_epoch_after_epoch(part);
   Comm alone = part.split(part.rank());
   expect(alone.size() == 1 && alone.make_fusion_buffer(100).capacity() == 100);

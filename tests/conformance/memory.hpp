@@ -1,4 +1,4 @@
-// Where tensors lie: with strides, and in fusion buffers.
+// Checks tensors that have strides, and tensors that lie in fusion buffers.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace conformance {
 
-/// A matrix in one of several layouts, with a marker in every gap.
+/// This matrix has one of four layouts. A marker fills the gaps between its elements.
 class laid_out {
  public:
   laid_out(int style, std::size_t rows, std::size_t columns)
@@ -33,7 +33,7 @@ class laid_out {
   std::vector<float> storage_;
 };
 
-/// Every rank has another layout, and another for its output than for its input.
+/// The layouts differ between the ranks, and between a rank's input and its output.
 template <class Comm>
 void strided_collectives(Comm& comm, std::size_t each, std::size_t columns) {
   const std::vector<int> all = everyone(comm.size());
@@ -82,7 +82,7 @@ void strided_views(Comm& comm) {
   strided_collectives(comm, 41, 1);
   strided_collectives(comm, 37, 101);
 
-  // Channels-last on odd ranks, and the tensor's own order on even ones.
+  // Odd ranks store the tensor channels-last, and even ranks in row-major order.
   const data_set<float> data{5};
   std::vector<float> storage(120);
   const tensor_view images = comm.rank() % 2 == 0
@@ -125,7 +125,7 @@ void fusion_buffers(Comm& comm) {
     }
   }
 
-  // One name, cached, while ranks move its tensor to different places and back.
+  // The call stays cached while the ranks move its tensor to different places and back.
   const data_set<float> data{9};
   tensor<float> apart(5003);
   const tensor_view<float> shifted(views.back().data() + 1 + comm.rank(), 5003);

@@ -1,5 +1,5 @@
-// What every rank passes in, and what it must get back, computed serially and without hvcore's
-// kernels. Any rank can work out any other's input.
+// The model gives each rank's input and the result that the rank must get. It computes serially,
+// without hvcore's kernels. Any rank can compute any other rank's input.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +29,7 @@ using test::expect_equal;
 using test::expect_error;
 using test::where;
 
-/// A wrapper around a communicator may have requests of its own.
+/// A wrapper around a communicator specializes this if it has a request type of its own.
 template <class Comm, class Result>
 struct request_type {
   using type = hvcore::basic_request<Result>;
@@ -51,8 +51,9 @@ inline std::vector<int> everyone(int size) {
   return ranks;
 }
 
-/// The inputs of one call. Integers take every bit pattern. Floats are chosen so that their sums
-/// and products are exact, and so the same in any order; half types are not.
+/// A data set holds the inputs of one call. Integers take every bit pattern. Floats are chosen so
+/// that their sums and products are exact, and therefore the same in any order. That does not hold
+/// for the half types.
 template <class T>
 struct data_set {
   std::uint64_t salt = 0;
@@ -84,7 +85,8 @@ struct data_set {
     }
   }
 
-  /// `divisor` is for an average; 0 means the number of `ranks`.
+  /// Returns one element of the result. An average divides by `divisor`, or by the number of
+  /// `ranks` if that is 0.
   [[nodiscard]] T reduced(std::span<const int> ranks, std::size_t index, int divisor = 0) const {
     auto total = widen(at(ranks.front(), index));
     for (const int rank : ranks.subspan(1)) {
@@ -121,7 +123,7 @@ struct data_set {
 template <class T>
 using data_for = data_set<std::remove_const_t<T>>;
 
-/// `expected(i)` is element i of `actual`, in row-major order.
+/// Checks that element i of `actual`, in row-major order, is `expected(i)`.
 template <class T, class Expected>
 void expect_elements(const tensor_view<T>& actual, const Expected& expected,
                      const where& at = where::current()) {
@@ -147,7 +149,8 @@ void expect_input_of(int rank, const tensor_view<T>& actual, const data_for<T>& 
   expect_elements(actual, [&](std::size_t i) { return data.at(rank, i); }, at);
 }
 
-/// `actual` is the first `count_of(r)` elements of each rank r's input, from `first_of(r)` on.
+/// Checks that `actual` has a block from each rank r: `count_of(r)` elements of that rank's input,
+/// starting at `first_of(r)`.
 template <class T, class CountOf, class FirstOf>
 void expect_blocks(const tensor_view<T>& actual, const data_for<T>& data, int size,
                    const CountOf& count_of, const FirstOf& first_of,
@@ -168,7 +171,7 @@ void expect_gathered(const tensor_view<T>& actual, const data_for<T>& data, int 
   expect_blocks(actual, data, size, count_of, [](int) { return std::size_t{0}; }, at);
 }
 
-/// Sizes on both sides of where backends change method: inline, packed, and several chunks.
+/// These sizes lie on both sides of the limits between eager, packed and chunked transfers.
 inline constexpr std::array<std::size_t, 7> counts{0, 1, 3, 67, 700, 5003, 70'001};
 
 inline constexpr std::array<reduce_op, 5> elementwise_ops{

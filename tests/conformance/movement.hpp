@@ -1,3 +1,4 @@
+// Checks the collectives that move data without reducing it, and grouped calls.
 #pragma once
 
 #include <array>
@@ -48,7 +49,7 @@ void allgather_of_uneven_rows(Comm& comm) {
     comm.allgather_async(own.view(), allocate, {.name = "allocated"}).wait();
     expect_gathered(tensor_view(mine), data, comm.size(), count_of);
 
-    // In place: the input is this rank's block of the output.
+    // This call is in place: the input is this rank's block of the output.
     std::size_t first = 0;
     for (int rank = 0; rank < comm.rank(); ++rank) {
       first += count_of(rank);
@@ -89,7 +90,7 @@ void alltoall_with_splits(Comm& comm) {
         first_of);
   }
 
-  // Without splits, in equal parts; and ranks may differ in whether they give any.
+  // Without splits, the parts are equal. Some ranks may give splits while others do not.
   const data_set<float> data{1};
   const tensor<float> own = data.input(comm.rank(), 5 * comm.size());
   tensor<float> result(own.extents());

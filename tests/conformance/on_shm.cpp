@@ -1,3 +1,4 @@
+// Runs the conformance suite on shared memory.
 // usage: conformance_shm RANKS processes|threads
 
 #include <cstdio>

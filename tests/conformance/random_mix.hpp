@@ -1,5 +1,5 @@
-// A seeded program of every collective, on the whole group and on subgroups, with joins and
-// deliberate mismatches. All ranks draw the same program; each runs it in an order of its own.
+// Runs a seeded random program of every collective, on the whole group and on subgroups, with joins
+// and deliberate mismatches. All ranks draw the same program, and each runs it in its own order.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@
 
 namespace conformance {
 
-/// One call, as every rank knows it.
+/// Describes one call. Every rank draws the same description.
 struct drawn_call {
   enum kind_of : std::uint8_t {
     allreduce,
@@ -21,9 +21,10 @@ struct drawn_call {
     reducescatter,
     broadcast,
     allgather,
-    alltoall,
-    kinds
+    alltoall
   };
+  static constexpr std::array kinds{allreduce, grouped,   reduce,  reducescatter,
+                                    broadcast, allgather, alltoall};
 
   std::string name;
   kind_of kind;
@@ -107,8 +108,9 @@ class running_call {
       case drawn_call::allgather:
         request_ = comm.allgather_async(view, allocate, {.name = name});
         break;
-      default:
+      case drawn_call::alltoall:
         splits_request_ = comm.alltoall_async(view, allocate, {.name = name, .splits = splits});
+        break;
     }
     divisor_ = comm.settings().average_over_joined ? size_ : 0;
   }
@@ -161,15 +163,15 @@ class running_call {
   request_of<Comm, std::vector<std::size_t>> splits_request_;
 };
 
-/// A name mostly keeps its meaning, so that the cache is hit, and sometimes does not.
-inline drawn_call draw_call(std::size_t slot, std::mt19937_64& program, int size) {
-  std::mt19937_64 habit(program() % 4 == 0 ? program() : slot);
+/// A name usually keeps its arguments from step to step, so the cache has both hits and misses.
+inline drawn_call draw_call(std::size_t number, std::mt19937_64& program, int size) {
+  std::mt19937_64 arguments(program() % 4 == 0 ? program() : number);
   constexpr std::array<std::size_t, 5> row_choices{0, 1, 10, 200, 3000};
-  return {.name = numbered("mix ", slot),
-          .kind = static_cast<drawn_call::kind_of>(habit() % drawn_call::kinds),
-          .data = {program(), elementwise_ops[habit() % elementwise_ops.size()]},
-          .rows = row_choices[habit() % row_choices.size()],
-          .root = static_cast<int>(habit() % static_cast<unsigned>(size)),
+  return {.name = numbered("mix ", number),
+          .kind = drawn_call::kinds[arguments() % drawn_call::kinds.size()],
+          .data = {program(), elementwise_ops[arguments() % elementwise_ops.size()]},
+          .rows = row_choices[arguments() % row_choices.size()],
+          .root = static_cast<int>(arguments() % static_cast<unsigned>(size)),
           .mismatched = program() % 12 == 0};
 }
 
@@ -185,8 +187,8 @@ void random_epoch(Comm& comm, std::uint64_t seed) {
     std::vector<int> active = everyone(comm.size());
     std::erase_if(active, [&](int rank) { return steps_of(rank) <= step; });
     std::vector<drawn_call> calls(1 + program() % 14);
-    for (std::size_t slot = 0; slot < calls.size(); ++slot) {
-      calls[slot] = draw_call(slot, program, comm.size());
+    for (std::size_t number = 0; number < calls.size(); ++number) {
+      calls[number] = draw_call(number, program, comm.size());
     }
     std::shuffle(calls.begin(), calls.end(), own_order);
     std::vector<std::unique_ptr<running_call<Comm>>> running;
@@ -208,7 +210,7 @@ void random_mix(Comm& comm) {
     const auto own = static_cast<std::uint64_t>(comm.rank());
     Comm part = comm.split(static_cast<int>(noise(seed, own, 2) % 3) - 1,
                            static_cast<int>(noise(seed, own, 3)));
-    // The subgroup runs a program of its own meanwhile, on another thread.
+    // Meanwhile, another thread runs a different program on the subgroup.
     auto aside = std::async(std::launch::async, [&] {
       if (part) {
         random_epoch(part, ~seed);

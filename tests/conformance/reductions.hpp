@@ -1,9 +1,13 @@
+// Checks the results of every reduction, for every element type.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <limits>
+#include <string>
 #include <vector>
 
 #include "conformance/model.hpp"
@@ -50,7 +54,8 @@ void allreduce_of_every_type(Comm& comm) {
   allreduce_with_every_op<bool>(comm);
 }
 
-/// Every rank passes `own` in every element, inline and not, and must get something `right`.
+/// Reduces a tensor whose elements are all `own`, once as an eager payload and once as a larger
+/// transfer. The predicate `right` must accept every element of the result.
 template <class T, class Comm, class Right>
 void expect_uniform(Comm& comm, T own, const hvcore::allreduce_options& options, Right right,
                     const where& at = where::current()) {
@@ -115,7 +120,8 @@ void special_values_reach_everyone(Comm& comm) {
 
 template <class Comm>
 void half_types_round_once(Comm& comm) {
-  // At 256, bfloat16 steps by 2: each 1 alone would be lost, and an odd total is a tie.
+  // Above 256, bfloat16 values are 2 apart. Adding each 1 alone would lose it, and an odd total is
+  // a tie.
   const int exact = 255 + comm.size();
   const int to_even = exact % 2 == 0 ? exact : (exact + 1) / 4 * 4;
   expect_uniform(comm, hvcore::bfloat16(comm.rank() == 0 ? 256 : 1), {},
@@ -162,7 +168,7 @@ void reduce_to_each_root(Comm& comm) {
 
 template <class T, class Comm>
 void reducescatter_rows(Comm& comm, reduce_op op, std::size_t rows, std::size_t columns) {
-  // The rule, restated: the lowest ranks get the rows that are left over.
+  // This restates the rule without shard_rows: the lowest ranks get the rows that are left over.
   const auto rank = static_cast<std::size_t>(comm.rank());
   const std::size_t each = rows / comm.size();
   const std::size_t over = rows % comm.size();
@@ -192,27 +198,27 @@ void reducescatter_with_every_op(Comm& comm) {
   reducescatter_rows<float>(comm, reduce_op::sum, 4, 0);
 }
 
-template <class T, class Wire, class Comm>
-void compress_to(Comm& comm, hvcore::compression wire) {
+template <class T, class Transfer, class Comm>
+void compress_to(Comm& comm, hvcore::compression method) {
   for (const std::size_t count : {3, 5003}) {
     const data_set<T> data{count};
     tensor<T> values = data.input(comm.rank(), count);
     comm.allreduce(
         values.view(),
-        {.op = reduce_op::average, .prescale = 2, .postscale = 1e6, .compression = wire});
+        {.op = reduce_op::average, .prescale = 2, .postscale = 1e6, .compression = method});
     expect_elements(values.view(), [&](std::size_t i) {
       float sum = 0;
       for (int rank = 0; rank < comm.size(); ++rank) {
-        sum += static_cast<float>(Wire(static_cast<float>(2 * data.at(rank, i))));
+        sum += static_cast<float>(Transfer(static_cast<float>(2 * data.at(rank, i))));
       }
-      return static_cast<T>(static_cast<float>(Wire(sum / static_cast<float>(comm.size())))) *
+      return static_cast<T>(static_cast<float>(Transfer(sum / static_cast<float>(comm.size())))) *
              T(1e6);
     });
   }
 }
 
 template <class Comm>
-void compression_on_the_wire(Comm& comm) {
+void compression_in_transfer(Comm& comm) {
   compress_to<float, hvcore::float16>(comm, hvcore::compression::float16);
   compress_to<float, hvcore::bfloat16>(comm, hvcore::compression::bfloat16);
   compress_to<double, hvcore::bfloat16>(comm, hvcore::compression::bfloat16);
@@ -221,7 +227,60 @@ void compression_on_the_wire(Comm& comm) {
                  equals(123'456'789));
 }
 
-/// Adasum by its definition: halve the ranks at the largest power of two that leaves some over.
+/// Checks the bound that docs/api.md gives. Each block of the inputs has its own magnitude, and the
+/// last elements of a longer tensor are not finite on one rank.
+template <class Comm>
+void int8_stays_within_its_bound(Comm& comm) {
+  constexpr std::size_t block = 128;
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  const std::array specials{infinity, -infinity, std::numeric_limits<float>::quiet_NaN()};
+  const auto scale_at = [](std::size_t i) {
+    return std::ldexp(1.0F, static_cast<int>(i / block % 9) * 20 - 90);
+  };
+  for (const std::size_t count : {5, 5003}) {
+    const data_set<float> data{count};
+    const std::size_t finite = count > block ? count - specials.size() : count;
+    std::vector<float> values(count, 0);
+    std::vector<double> exact(finite);
+    std::vector<double> magnitudes(count / block + 1);  // The sum of each rank's largest.
+    for (int rank = 0; rank < comm.size(); ++rank) {
+      std::vector<float> largest(magnitudes.size());
+      for (std::size_t i = 0; i < finite; ++i) {
+        const float value = data.at(rank, i) * scale_at(i);
+        values[i] = rank == comm.rank() ? value : values[i];
+        exact[i] += value;
+        largest[i / block] = std::max(largest[i / block], std::abs(value));
+      }
+      std::ranges::transform(magnitudes, largest, magnitudes.begin(), std::plus());
+    }
+    if (comm.rank() == comm.size() - 1) {
+      std::copy_n(specials.begin(), count - finite, values.data() + finite);
+    }
+    comm.allreduce(tensor_view(values), {.op = reduce_op::average,
+                                         .prescale = 2,
+                                         .postscale = 3,
+                                         .compression = hvcore::compression::int8});
+    const double factor = 6.0 / comm.size();
+    for (std::size_t i = 0; i < finite; ++i) {
+      expect(std::abs(values[i] - factor * exact[i]) <= factor * magnitudes[i / block] / 125);
+    }
+    if (finite < count) {
+      expect(values[finite] == infinity && values[finite + 1] == -infinity);
+      expect(std::isnan(values[finite + 2]));
+    }
+    const std::string own(reinterpret_cast<const char*>(values.data()), count * sizeof(float));
+    const std::vector<std::string> all = comm.allgather_bytes(own);
+    expect_equal(std::ranges::count(all, own), comm.size());
+  }
+  // It applies to nothing but sums of float.
+  expect_uniform(comm, 1001, {.compression = hvcore::compression::int8},
+                 equals(1001 * comm.size()));
+  expect_uniform(comm, 0.1F, {.op = reduce_op::max, .compression = hvcore::compression::int8},
+                 equals(0.1F));
+}
+
+/// Computes Adasum by its definition. The ranks are split at the largest power of two below their
+/// number.
 // NOLINTNEXTLINE(misc-no-recursion)
 inline std::vector<double> adasum_of(const data_set<float>& data, std::span<const int> ranks,
                                      std::size_t count) {
@@ -254,7 +313,7 @@ template <class Comm>
 void adasum_follows_its_definition(Comm& comm) {
   const std::vector<int> all = everyone(comm.size());
   const hvcore::allreduce_options adasum{.op = reduce_op::adasum};
-  // In one group, so that coefficients shared between tensors would show.
+  // The tensors form one group, so the test fails if they wrongly share their coefficients.
   const data_set<float> data{11};
   tensor<float> short_one = data.input(comm.rank(), 5);
   tensor<float> long_one = data.input(comm.rank(), 3001);
@@ -283,7 +342,7 @@ void adasum_follows_its_definition(Comm& comm) {
 
 template <class Comm>
 void sparse_rows_add_up(Comm& comm) {
-  // Rank 1 has no rows. Every other has row 1000 twice, and one of its own.
+  // Rank 1 has no rows. Every other rank has row 1000 twice, and one row of its own.
   const bool has_rows = comm.rank() != 1;
   const std::vector<std::int64_t> indices{1000, comm.size() - comm.rank(), 1000};
   const std::vector<float> rows{1, 2, static_cast<float>(comm.rank()), -1, 10, 20};

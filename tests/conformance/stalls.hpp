@@ -1,5 +1,5 @@
-// Ranks that are late, disagree for good, or leave. Most of this ends a communicator, so each case
-// makes its own with `connect(config)`; `meet()` is a barrier that does not use it.
+// Checks ranks that are late, never make a call, or leave. Most cases end their communicator, so
+// each makes its own with `connect(config)`. `outer_barrier()` synchronizes the ranks without it.
 #pragma once
 
 #include <chrono>
@@ -12,12 +12,13 @@
 
 namespace conformance {
 
-template <class Connect, class Meet>
+template <class Connect, class Barrier>
 class stall_cases {
  public:
-  stall_cases(Connect connect, Meet meet) : connect_(connect), meet_(meet) {}
+  stall_cases(Connect connect, Barrier outer_barrier)
+      : connect_(connect), outer_barrier_(outer_barrier) {}
 
-  /// Needs at least two ranks.
+  /// Runs every case. There must be at least two ranks.
   void run() {
     for (const bool background : {true, false}) {
       background_ = background;
@@ -26,13 +27,13 @@ class stall_cases {
       different_names_are_both_shown();
       a_stall_is_found_amid_other_traffic();
       a_duplicate_name_explains_the_stall();
-      a_retry_after_a_refusal_can_stall_too();
+      a_retry_after_a_rejection_can_stall_too();
       leaving_spares_a_finished_call();
       leaving_in_mid_round_is_reported();
       leaving_is_reported("");
       leaving_is_reported("out of data");
       an_exception_does_not_wait_for_the_others();
-      a_refusal_is_not_lost_when_its_rank_leaves();
+      a_rejection_is_not_lost_when_its_rank_leaves();
     }
     background_ = false;
     a_rank_that_stops_polling_times_everyone_out();
@@ -42,7 +43,7 @@ class stall_cases {
   static constexpr hvcore::seconds brief{0.3};
 
   auto connect(hvcore::config settings = {}) {
-    meet_();
+    outer_barrier_();
     settings.background_thread = background_;
     return connect_(settings);
   }
@@ -76,9 +77,9 @@ class stall_cases {
       expect_equal(log.lines().size(), before + 1);
       test::expect_mentions(log.lines().back(),
                             {"stall", "'w'", "missing on rank", std::to_string(late)});
-      meet_();
+      outer_barrier_();
     } else {
-      meet_();
+      outer_barrier_();
       comm.allreduce(tensor_view(&value, {}), {.name = "w"});
     }
     expect_equal(value, comm.size());
@@ -93,11 +94,11 @@ class stall_cases {
     if (comm.rank() != 1) {
       expect_timeout();
     }
-    meet_();
-    expect_timeout();  // The absent rank learns why, and the others are told again.
+    outer_barrier_();
+    expect_timeout();  // The absent rank gets the same error, and the others get it again.
   }
 
-  /// Rank 1 is there when rank 0 is reported late, and gone when rank 0 comes.
+  /// Rank 1 polls until rank 0 is reported late, and has stopped polling when rank 0 arrives.
   void a_rank_that_stops_polling_times_everyone_out() {
     test::log_capture log;
     auto comm = connect({.stall_warning = brief, .timeout = 4 * brief, .log = log.sink()});
@@ -108,7 +109,7 @@ class stall_cases {
       while (!first.wait_for(brief / 50) && log.lines().size() == before) {
       }
     }
-    meet_();
+    outer_barrier_();
     if (comm.rank() == 0) {
       first = comm.barrier_async();
     }
@@ -119,7 +120,7 @@ class stall_cases {
     if (comm.rank() != 1) {
       expect_error<hvcore::timeout_error>(go_on, {"missing on rank", "HVCORE_TIMEOUT"});
     }
-    meet_();
+    outer_barrier_();
   }
 
   void different_names_are_both_shown() {
@@ -153,21 +154,21 @@ class stall_cases {
       expect_error<hvcore::timeout_error>([&] { comm.barrier({.name = "twice"}); },
                                           {"Rank 0 earlier refused", "already in flight"});
     }
-    meet_();
+    outer_barrier_();
   }
 
-  void a_retry_after_a_refusal_can_stall_too() {
+  void a_retry_after_a_rejection_can_stall_too() {
     auto comm = connect({.timeout = brief});
     if (comm.rank() == 0) {
       expect_error<hvcore::usage_error>(
           [&] { comm.broadcast(tensor_view<float>(), {.name = "w", .root = -1}); });
       expect_error<hvcore::timeout_error>([&] { sum_named(comm, "w"); }, {"'w'"});
     }
-    meet_();
+    outer_barrier_();
   }
 
-  /// Rank 0 comes last and leaves at once, while the others are asleep or, like the last rank
-  /// without a background thread, not looking.
+  /// Rank 0 makes the call last and shuts down at once. The other ranks are asleep at that moment,
+  /// and the last rank does not even poll unless it has a progress thread.
   void leaving_spares_a_finished_call() {
     auto comm = connect();
     float value = 1;
@@ -176,7 +177,7 @@ class stall_cases {
       request = comm.allreduce_async(tensor_view(&value, {}));
       expect(!request.test());
     }
-    meet_();
+    outer_barrier_();
     if (comm.rank() == comm.size() - 1) {
       std::this_thread::sleep_for(brief / 2);
       request.wait();
@@ -201,7 +202,7 @@ class stall_cases {
       comm.shutdown();
       expect_error<hvcore::usage_error>([&] { request.wait(); }, {"shut down"});
     }
-    meet_();
+    outer_barrier_();
     if (comm.rank() != 0) {
       expect_error<hvcore::peer_error>([&] { comm.allreduce(tensor_view(values)); },
                                        {"rank 0 left"});
@@ -229,13 +230,13 @@ class stall_cases {
         throw std::domain_error("out of the step");
       });
     }
-    meet_();
+    outer_barrier_();
     if (comm.rank() != 0) {
       expect_error<hvcore::peer_error>([&] { sum_named(comm, "w"); }, {"rank 0 left", "exception"});
     }
   }
 
-  void a_refusal_is_not_lost_when_its_rank_leaves() {
+  void a_rejection_is_not_lost_when_its_rank_leaves() {
     auto comm = connect();
     if (comm.rank() == 0) {
       float value = 0;
@@ -243,14 +244,14 @@ class stall_cases {
           [&] { comm.broadcast(tensor_view(&value, {}), {.root = -1}); });
       comm.shutdown();
     }
-    meet_();
+    outer_barrier_();
     if (comm.rank() != 0) {
       expect_error<hvcore::peer_error>([&] { comm.barrier(); }, {"refused", "root is -1"});
     }
   }
 
   Connect connect_;
-  Meet meet_;
+  Barrier outer_barrier_;
   bool background_ = true;
 };
 

@@ -1,4 +1,4 @@
-// The conformance suite: what every backend must do, at any number of ranks. It needs no test
+// The conformance suite checks what every backend must do, at any number of ranks. It needs no test
 // framework, so a backend outside this tree can run it too; see docs/backends.md.
 #pragma once
 
@@ -16,12 +16,12 @@
 
 namespace conformance {
 
-/// Run the suite once with each of these.
+/// Returns the settings to test. Run the suite once with each, on a new communicator.
 inline std::array<hvcore::config, 3> configurations() {
   const hvcore::seconds timeout(120);
   return {{
       {.timeout = timeout},
-      // Small tensors take the paths of huge ones, and the cache evicts all the time.
+      // With these settings, small tensors take the paths of huge ones, and the cache often evicts.
       {.chunk_size = 4096, .cache_capacity = 4, .timeout = timeout, .background_thread = false},
       {.fusion_threshold = 0,
        .cache_capacity = 0,
@@ -31,7 +31,7 @@ inline std::array<hvcore::config, 3> configurations() {
   }};
 }
 
-/// Throws at the first failure, naming the case.
+/// Runs every case. All ranks must call it. It throws at the first failure, and names the case.
 template <class Comm>
 void run_suite(Comm& comm) {
   const std::initializer_list<std::pair<const char*, void (*)(Comm&)>> cases{
@@ -45,7 +45,8 @@ void run_suite(Comm& comm) {
       {"all ranks get the same bits", all_ranks_get_the_same_bits},
       {"reduce", reduce_to_each_root},
       {"reducescatter", reducescatter_with_every_op},
-      {"compression", compression_on_the_wire},
+      {"compression", compression_in_transfer},
+      {"int8", int8_stays_within_its_bound},
       {"adasum", adasum_follows_its_definition},
       {"sparse allreduce", sparse_rows_add_up},
       {"broadcast", broadcast_from_each_root},
@@ -62,12 +63,12 @@ void run_suite(Comm& comm) {
       {"barrier", barrier_waits_for_everyone},
       {"small tensors fuse", small_tensors_fuse},
       {"mismatches", mismatches_are_explained},
-      {"refusals", refusals_reach_the_others},
+      {"rejected calls", rejections_reach_the_others},
       {"a name in flight", a_name_in_flight_is_taken},
       {"join, epoch after epoch", join_epoch_after_epoch},
       {"join and every collective", every_collective_with_a_joined_rank},
       {"calls around a join", calls_around_a_join},
-      {"a retry before a join", a_retry_after_a_refusal_precedes_a_join},
+      {"a retry before a join", a_retry_after_a_rejection_precedes_a_join},
       {"split", split_by_color_and_key},
       {"overlapping subgroups", overlapping_subgroups_are_independent},
       {"random mix", random_mix},
@@ -77,7 +78,7 @@ void run_suite(Comm& comm) {
       run(comm);
       comm.barrier({.name = name});
     } catch (const hvcore::peer_error&) {
-      throw;  // Some other rank has the story.
+      throw;  // Another rank has failed first, and it reports the cause.
     } catch (const std::exception& problem) {
       throw std::logic_error(std::string(name) + ": " + problem.what());
     }

@@ -1,3 +1,5 @@
+// Runs each C++ snippet of the documentation that is a function body, on three ranks.
+
 #undef NDEBUG  // The snippets state their results with assert.
 
 #include <algorithm>
@@ -9,7 +11,7 @@
 #include <hvcore/elastic.hpp>
 #include <hvcore/training.hpp>
 
-int main() {
+int main() {  // NOLINT(readability-function-cognitive-complexity): it holds every snippet.
   using namespace hvcore;
   const std::vector<void (*)(communicator<shm_backend>&)> snippets{
 #include <snippets.inc>

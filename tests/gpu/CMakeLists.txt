@@ -2,45 +2,60 @@
 
 if(HVCORE_USE_CUDA)
   set(gpu_library hvcore::nccl)
+  set(one_at_a_time RESOURCE_LOCK gpu)
 else()
   add_subdirectory(stand_in)
   set(gpu_library stand_in)
 endif()
 
-function(use_gpu_library target)
-  target_link_libraries(${target} PRIVATE test_support ${gpu_library})
-  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+# With the stand-in, the C++ compiler compiles the .cu file.
+function(add_gpu_program name source)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support ${gpu_library} ${ARGN})
+  set_optimization(${name} 1)
   if(NOT HVCORE_USE_CUDA)
-    get_target_property(sources ${target} SOURCES)
-    set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+    set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
   endif()
 endfunction()
 
-set(properties RUN_SERIAL TRUE SKIP_RETURN_CODE 77)
-
-# Under a sanitizer the suite takes too long, and gpu_tests covers each link.
-if(NOT HVCORE_SANITIZERS)
-  add_executable(gpu_conformance_shm conformance_shm.cu)
-  use_gpu_library(gpu_conformance_shm)
-  foreach(run nccl.1 nccl.3 ipc.3 staged.2)
-    string(REPLACE . ";" arguments ${run})
-    add_timed_test(gpu.conformance.${run} COMMAND gpu_conformance_shm ${arguments}
-      PROPERTIES ${properties} TIMEOUT 300)
-  endforeach()
+add_gpu_program(gpu_tests all.cu catch_main)
+add_catch_tests(gpu_tests gpu 2 ${may_skip} ${one_at_a_time})
+if(HVCORE_USE_CUDA)
+  add_timed_test(gpu.huge COMMAND gpu_tests [huge] PROPERTIES ${may_skip} ${one_at_a_time})
 endif()
 
-function(add_test_under_mpi name ranks program)
-  add_timed_test(gpu.conformance.${name}
-    COMMAND ${launch_mpi} ${ranks} $<TARGET_FILE:${program}> ${ARGN}
-    PROPERTIES ${properties} LABELS longest SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
+# Under a sanitizer the other programs take too long, and gpu_tests covers each GPU backend.
+if(HVCORE_SANITIZERS)
+  return()
+endif()
+
+# add_gpu_test(<name> <ranks> COMMAND <argument>... [PROPERTIES <name> <value>...])
+function(add_gpu_test name ranks)
+  cmake_parse_arguments(PARSE_ARGV 2 given "" "" "COMMAND;PROPERTIES")
+  add_timed_test(gpu.${name} COMMAND ${given_COMMAND} BUSY_CORES ${ranks}
+    PROPERTIES TIMEOUT 300 ${may_skip} ${one_at_a_time} ${given_PROPERTIES})
 endfunction()
 
-if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
+add_gpu_program(gpu_conformance_shm conformance_shm.cu)
+build_for(long gpu_conformance_shm)
+add_gpu_test(conformance.nccl.1 1 COMMAND gpu_conformance_shm nccl 1)
+add_gpu_test(conformance.nccl.3 3 COMMAND gpu_conformance_shm nccl 3)
+add_gpu_test(conformance.ipc.3 3 COMMAND gpu_conformance_shm ipc 3)
+add_gpu_test(conformance.staged.2 2 COMMAND gpu_conformance_shm staged 2)
+set_tests_properties(gpu.conformance.nccl.1 gpu.conformance.nccl.3 gpu.conformance.ipc.3
+  gpu.conformance.staged.2 PROPERTIES LABELS long)
+
+# mpirun does not pass on the status of a skipped test, so ctest looks for the message.
+function(add_test_under_mpi name ranks program)
+  add_gpu_test(conformance.${name} ${ranks}
+    COMMAND ${launch_mpi} ${ranks} $<TARGET_FILE:${program}> ${ARGN}
+    PROPERTIES LABELS long SKIP_REGULAR_EXPRESSION "Skipped: there is no GPU")
+endfunction()
+
+if(TARGET hvcore::mpi)
   foreach(host any hierarchy)
-    add_executable(gpu_conformance_${host} conformance_${host}.cu)
-    use_gpu_library(gpu_conformance_${host})
-    build_for(longest gpu_conformance_${host})
-    target_link_libraries(gpu_conformance_${host} PRIVATE every_backend)
+    add_gpu_program(gpu_conformance_${host} conformance_${host}.cu every_backend)
+    build_for(long gpu_conformance_${host})
   endforeach()
   add_test_under_mpi(nccl_over_mpi.3 3 gpu_conformance_any nccl)
   add_test_under_mpi(staged_over_mpi.3 3 gpu_conformance_any staged)
@@ -48,41 +63,48 @@ if(TARGET hvcore::mpi AND NOT HVCORE_SANITIZERS)
     PROPERTIES ENVIRONMENT HVCORE_BACKEND=mpi)
   add_test_under_mpi(nccl_within_mpi.2+2 4 gpu_conformance_hierarchy nccl 2)
   add_test_under_mpi(ipc_within_mpi.2+1 3 gpu_conformance_hierarchy ipc 2)
-  if(TARGET hvcore::gloo)
-    add_timed_test(gpu.conformance.nccl_over_gloo.2
-      COMMAND ${on_hosts} --ranks 00 $<TARGET_FILE:gpu_conformance_any> nccl
-      PROPERTIES ${properties} LABELS longest ENVIRONMENT HVCORE_BACKEND=gloo)
-  endif()
+  foreach(control gloo ucx)
+    if(TARGET hvcore::${control})
+      add_gpu_test(conformance.nccl_over_${control}.2 2
+        COMMAND ${on_hosts} --ranks 00 $<TARGET_FILE:gpu_conformance_any> nccl
+        PROPERTIES LABELS long ENVIRONMENT HVCORE_BACKEND=${control})
+    endif()
+  endforeach()
 endif()
 
-add_executable(gpu_tests all.cu)
-use_gpu_library(gpu_tests)
-target_link_libraries(gpu_tests PRIVATE catch_main)
-catch_discover_tests(gpu_tests TEST_PREFIX gpu. TEST_SPEC "~[huge]"
-  PROPERTIES TIMEOUT ${default_timeout} ${properties})
-
-if(HVCORE_USE_CUDA)
-  add_timed_test(gpu.huge COMMAND gpu_tests [huge] PROPERTIES ${properties})
-endif()
-
-if(TARGET fashion_mnist AND NOT HVCORE_USE_CUDA)
-  add_executable(fashion_mnist_cuda ${PROJECT_SOURCE_DIR}/examples/fashion_mnist/main.cu)
-  use_gpu_library(fashion_mnist_cuda)
-  build_for(longest fashion_mnist_cuda)
-  target_link_libraries(fashion_mnist_cuda PRIVATE fashion_mnist_common)
-endif()
 if(TARGET fashion_mnist)
-  add_timed_test(gpu.trainer
+  if(NOT HVCORE_USE_CUDA)
+    add_gpu_program(fashion_mnist_cuda ${PROJECT_SOURCE_DIR}/examples/fashion_mnist/main.cu
+      fashion_mnist_common)
+    build_for(long fashion_mnist_cuda)
+  endif()
+  add_gpu_test(trainer 2
     COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/check-trainer on_gpu $<TARGET_FILE:fashion_mnist>
             ${HVCORE_FASHION_MNIST} $<TARGET_FILE:fashion_mnist_cuda>
-    PROPERTIES ${properties} LABELS longest)
+    PROPERTIES LABELS long)
 endif()
 
-if(HVCORE_BUILD_BENCHMARKS AND NOT HVCORE_USE_CUDA)
-  add_executable(gpu_benchmark ${PROJECT_SOURCE_DIR}/benchmarks/gpu.cu)
-  use_gpu_library(gpu_benchmark)
-  build_for(long gpu_benchmark)
-endif()
 if(HVCORE_BUILD_BENCHMARKS)
-  add_timed_test(gpu.benchmark_runs COMMAND gpu_benchmark 1 PROPERTIES ${properties} LABELS long)
+  if(NOT HVCORE_USE_CUDA)
+    add_gpu_program(gpu_benchmark ${PROJECT_SOURCE_DIR}/benchmarks/gpu.cu)
+    build_for(long gpu_benchmark)
+  endif()
+  add_gpu_test(benchmark_runs 2 COMMAND gpu_benchmark 1 PROPERTIES LABELS long)
+endif()
+
+# This program finds broken copies of some headers before it finds the real ones.
+if(NOT HVCORE_USE_CUDA)
+  set(check_mutations ${CMAKE_CURRENT_SOURCE_DIR}/check-mutations)
+  set(mutated ${CMAKE_CURRENT_BINARY_DIR}/mutated)
+  file(GLOB originals CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/hvcore/detail/backends/cuda/*)
+  add_custom_command(OUTPUT ${mutated}/mutation.hpp COMMAND ${check_mutations} write ${mutated}
+    DEPENDS ${check_mutations} ${originals} VERBATIM)
+  add_gpu_program(gpu_conformance_mutated conformance_shm.cu)
+  build_for(long gpu_conformance_mutated)
+  target_sources(gpu_conformance_mutated PRIVATE ${mutated}/mutation.hpp)
+  target_include_directories(gpu_conformance_mutated BEFORE PRIVATE ${mutated})
+  target_compile_options(gpu_conformance_mutated PRIVATE -w -include ${mutated}/mutation.hpp)
+  set_target_properties(gpu_conformance_mutated PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_gpu_test(mutations_are_caught 2
+    COMMAND ${check_mutations} run $<TARGET_FILE:gpu_conformance_mutated> PROPERTIES LABELS long)
 endif()

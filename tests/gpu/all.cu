@@ -1,4 +1,4 @@
-// One translation unit, so that the engine and the kernels are compiled once.
+// Puts all GPU tests into one translation unit, so that the kernels are compiled only once.
 
 #include "gpu/failures.cu"
 #include "gpu/kernels.cu"

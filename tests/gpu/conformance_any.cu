@@ -1,3 +1,4 @@
+// Runs the conformance suite on a GPU backend over any_backend.
 // usage: LAUNCHER gpu_conformance_any nccl|staged
 // HVCORE_BACKEND names the host backend.
 
@@ -11,7 +12,7 @@
 int main(int argc, char** argv) try {
   test::expect(argc == 2);
   test::skip_without_gpu();
-  test::any_link::chosen = argv[1];
+  test::any_ops::chosen = argv[1];
   const hvcore::communicator<hvcore::any_backend> world;
   test::let_nccl_share_gpus(world.rank(), world.size());
   for (const hvcore::config& settings : conformance::configurations()) {

@@ -1,5 +1,6 @@
+// Runs the conformance suite on a GPU backend in a hierarchy.
 // usage: LAUNCHER gpu_conformance_hierarchy nccl|ipc RANKS_PER_HOST
-// The hosts are pretended. MPI joins them, or Gloo in a build without MPI.
+// Domains divide the ranks into hosts. MPI connects those, or Gloo in a build without MPI.
 
 #include <cstdio>
 #include <string>
@@ -14,13 +15,13 @@ using between_hosts = hvcore::mpi_backend;
 #else
 using between_hosts = hvcore::gloo_backend;
 #endif
-using inside_a_host = test::cuda::cuda_backend<hvcore::shm_backend, test::any_link>;
+using inside_a_host = test::cuda::cuda_backend<hvcore::shm_backend, test::any_ops>;
 using hierarchy = hvcore::hierarchical_backend<inside_a_host, between_hosts>;
 
 int main(int argc, char** argv) try {
   test::expect(argc == 3);
   test::skip_without_gpu();
-  test::any_link::chosen = argv[1];
+  test::any_ops::chosen = argv[1];
   const hvcore::communicator<between_hosts> world;
   test::let_nccl_share_gpus(world.rank(), world.size());
   const hvcore::hierarchy_options place{.domain = world.rank() / std::stoi(argv[2])};

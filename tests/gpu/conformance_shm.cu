@@ -1,3 +1,4 @@
+// Runs the conformance suite on a GPU backend over shared memory.
 // usage: gpu_conformance_shm nccl|ipc|staged RANKS
 
 #include <cstdio>
@@ -9,7 +10,7 @@
 int main(int argc, char** argv) try {
   test::expect(argc == 3);
   test::skip_without_gpu();
-  test::any_link::chosen = argv[1];
+  test::any_ops::chosen = argv[1];
   hvcore::spawn(std::stoi(argv[2]), [](hvcore::communicator<hvcore::shm_backend>& world) {
     test::let_nccl_share_gpus(world.rank(), world.size());
     for (const hvcore::config& settings : conformance::configurations()) {

@@ -1,9 +1,9 @@
-// Mistakes, stalls and lost ranks on the GPU.
+// Tests how the GPU backends report bad arguments, stalls and lost ranks.
 
 #include <csignal>
 #include <vector>
 
-#include "gpu/links.hpp"
+#include "gpu/gpu_ranks.hpp"
 #include "support/log_capture.hpp"
 #include "support/scoped_environment.hpp"
 
@@ -33,7 +33,7 @@ TEST_CASE("a pointer in the wrong space is refused, and the others are told") {
   run_ranks(2, over("staged", [](gpu_communicator<>& comm) {
               std::vector<float> on_host(4);
               const gpu_array on_gpu(on_host);
-              const auto expect_refusal = [&](const auto& bad_call, std::string_view reason) {
+              const auto expect_rejection = [&](const auto& bad_call, std::string_view reason) {
                 if (comm.rank() == 0) {
                   expect_error<hvcore::usage_error>(bad_call, {reason});
                 } else {
@@ -41,21 +41,21 @@ TEST_CASE("a pointer in the wrong space is refused, and the others are told") {
                                                        {reason});
                 }
               };
-              expect_refusal([&] { comm.allreduce(cuda_view<float>(on_host)); },
-                             "a view in cuda_space points to host memory");
-              expect_refusal([&] { comm.allreduce(hvcore::tensor_view(on_gpu.data(), 4)); },
-                             "a view in host_space points to GPU memory");
-              expect_refusal(
+              expect_rejection([&] { comm.allreduce(cuda_view<float>(on_host)); },
+                               "a view in cuda_space points to host memory");
+              expect_rejection([&] { comm.allreduce(hvcore::tensor_view(on_gpu.data(), 4)); },
+                               "a view in host_space points to GPU memory");
+              expect_rejection(
                   [&] { comm.grouped_allreduce({on_gpu.view(), hvcore::tensor_view(on_host)}); },
                   "all in GPU memory");
               if (gpu_count() > 1) {
                 ok(cudaSetDevice(1));
                 const gpu_array elsewhere(on_host);
                 const gpu_stream foreign;
-                expect_refusal([&] { comm.allreduce(elsewhere.view()); },
-                               "on GPU 1 but the communicator is on GPU 0");
-                expect_refusal([&] { comm.allreduce(on_gpu.view(), {.stream = foreign}); },
-                               "the call's stream");
+                expect_rejection([&] { comm.allreduce(elsewhere.view()); },
+                                 "on GPU 1 but the communicator is on GPU 0");
+                expect_rejection([&] { comm.allreduce(on_gpu.view(), {.stream = foreign}); },
+                                 "the call's stream");
               }
               expect_error<hvcore::mismatch_error>(
                   [&] {
@@ -67,7 +67,7 @@ TEST_CASE("a pointer in the wrong space is refused, and the others are told") {
             }));
 }
 
-TEST_CASE("a producer that never finishes is reported, and times out") {
+TEST_CASE("a producer that never finishes is reported, and times out", "[sleeps]") {
   const auto body = [](gpu_communicator<>&) {
     log_capture log;
     gpu_communicator<> comm(
@@ -87,7 +87,7 @@ TEST_CASE("a producer that never finishes is reported, and times out") {
 }
 
 TEST_CASE("a rank that dies with work queued fails the survivor, and frees its stream on NCCL") {
-  const std::string link = GENERATE("nccl", "ipc");
+  const std::string ops = GENERATE("nccl", "ipc");
   const shared<std::atomic<bool>> survived;
   const auto body = [&](gpu_communicator<>& comm) {
     const gpu_stream stream;
@@ -100,16 +100,16 @@ TEST_CASE("a rank that dies with work queued fails the survivor, and frees its s
     }
     hvcore::request request = comm.allreduce_async(values.view(), {.stream = stream});
     comm.barrier();
-    if (link == "nccl") {
+    if (ops == "nccl") {
       request.wait(stream);
-      stream.finish();  // Only the background thread can end this.
+      stream.finish();  // This returns only if the progress thread aborts NCCL.
     }
     expect_equal(expect_error<hvcore::peer_error>([&] { request.wait(); }, {"died"}).rank(), 1);
     expect_error<hvcore::peer_error>([&] { comm.synchronize(); });
     comm.shutdown();
     *survived = true;
   };
-  const rank_body rank = over(link, body, {.log_level = hvcore::log_level::off});
+  const rank_body rank = over(ops, body, {.log_level = hvcore::log_level::off});
   expect_error<hvcore::error>([&] { hvcore::spawn(2, rank, {.grace = hvcore::seconds(20)}); },
                               {"rank 1 failed", "signal 9"});
   CHECK(*survived);

@@ -1,9 +1,11 @@
-// The GPU's kernels must give the bits of the CPU's, at any alignment.
+// The CUDA kernels must give the same bits as the CPU kernels, at any alignment.
 
 #include <cmath>
 #include <cstring>
 #include <random>
 #include <vector>
+
+#include <hvcore/detail/kernels/cpu/kernel_instances.hpp>
 
 #include "gpu/support.hpp"
 #include "support/ranks.hpp"
@@ -12,7 +14,7 @@ using namespace test;
 
 namespace {
 
-/// In a process of its own, so that this one can still fork ranks.
+/// Runs `body` in a child process, because a process that has used CUDA cannot fork ranks.
 void on_gpu(const std::function<void(const gpu_stream&)>& body) {
   skip_without_gpu();
   run_ranks(1, [&](communicator&) { body(gpu_stream()); });
@@ -63,7 +65,8 @@ void check_conversion(const gpu_stream& stream) {
   }
 }
 
-/// The sources lie side by side, so each is aligned differently.
+/// Compares one reduction on the GPU and the CPU. The sources lie side by side in one array, so
+/// each is aligned differently.
 template <class T>
 void check_reduction(const hvcore::reduce_rule& rule, std::size_t sources, std::size_t count,
                      const gpu_stream& stream) {
@@ -137,11 +140,11 @@ TEST_CASE("dot products for Adasum cover every element, over many blocks") {
     const gpu_array pair(values);
     const gpu_array products(std::vector<double>(3));
     const std::size_t count = values.size() / 2;
-    cuda::work_queue queue(0);
+    cuda::cuda_workspace queue(0);
     queue.dot({hvcore::element_type::float32, nullptr, pair.bytes(),
                pair.bytes() + count * sizeof(float), count},
               products.bytes());
-    ok(cudaStreamSynchronize(queue.stream()));
+    ok(cudaStreamSynchronize(queue.flushed_stream()));
     const auto wanted = hvcore::detail::dot_elements<float>(
         bytes_in(values), bytes_in(values) + count * sizeof(float), count);
     const std::vector<double> actual = products.values();
@@ -157,7 +160,7 @@ TEST_CASE("kernels index past 2^32", "[huge]") {
     const auto memory = stream.allocate(size);
     const std::string tail = "the last few bytes";
     stream.copy(memory.get() + size - tail.size(), tail.data(), tail.size());
-    const cuda::place_list twice(2, [](std::size_t) { return 0; });
+    const cuda::offset_list twice(2, [](std::size_t) { return 0; });
     cuda::launch_reduce({hvcore::element_of<std::uint8_t>}, twice, {},
                         {memory.get(), memory.get(), size}, stream);
     const auto doubled =

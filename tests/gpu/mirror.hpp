@@ -1,3 +1,4 @@
+// Copies the host tensors of a call to the GPU and back, for mirrored_communicator.
 #pragma once
 
 #include <algorithm>
@@ -6,17 +7,19 @@
 #include <mutex>
 #include <vector>
 
+#include <hvcore/detail/kernels/cpu/overlap.hpp>
+
 #include "gpu/support.hpp"
 
 namespace test {
 
-/// Host memory that stands for a fusion buffer on the GPU.
+/// A fusion buffer on the GPU, and the host memory that the conformance suite uses in its place.
 struct mirrored_buffer {
   hvcore::fusion_buffer<hvcore::cuda_space> on_gpu;
   hvcore::tensor<std::byte> on_host;
 };
 
-/// What the calls of one communicator share.
+/// The streams and buffers that all calls on one communicator share.
 struct mirror_context {
   int device = 0;
   gpu_stream producer{};
@@ -26,15 +29,15 @@ struct mirror_context {
   std::atomic<int> waits = 0;
 };
 
-/// Copies on the GPU of one call's host tensors. They keep their strides, gaps, alignment and
-/// overlaps, and are copied back whole, so whatever the call does to them shows on the host.
+/// Holds GPU copies of the host tensors of one call. The copies keep the tensors' strides, gaps,
+/// alignment and overlaps. They are copied back whole, so even a stray write shows on the host.
 class mirror {
  public:
   explicit mirror(std::shared_ptr<mirror_context> context) : context_(std::move(context)) {}
 
   [[nodiscard]] mirror_context& context() const { return *context_; }
 
-  // Each argument of a call is first noted and then, after upload(), translated.
+  // Pass each argument of a call to note(), then call upload(), and then translate() each argument.
 
   template <class T>
   void note(const hvcore::tensor_view<T>& view) {
@@ -93,7 +96,8 @@ class mirror {
     };
   }
 
-  /// Writes only what has changed, since inputs may be const or in use by other calls.
+  /// Copies back only the regions that have changed, since inputs may be const or be in use by
+  /// other calls.
   void download() {
     for (const region& each : regions_) {
       const auto after =
@@ -138,7 +142,7 @@ class mirror {
       }
     }
     const std::size_t skew = reinterpret_cast<std::uintptr_t>(part.first) % 64;
-    const auto memory = stream.allocate(skew + static_cast<std::size_t>(part.end - part.first));
+    auto memory = stream.allocate(skew + static_cast<std::size_t>(part.end - part.first));
     return {memory, memory.get() + skew};
   }
 
@@ -162,7 +166,7 @@ class mirror {
   std::vector<region> regions_;
 };
 
-// The results of calls, brought to the host.
+// These functions copy the result of a call to the host.
 
 inline hvcore::any_tensor to_host(hvcore::any_tensor&& result, const gpu_stream& stream) {
   hvcore::any_tensor copy(result.element(), result.extents());

@@ -1,5 +1,5 @@
 // Lets the conformance suite, which works on host tensors, drive a GPU communicator. Each call's
-// tensors are produced on one stream and consumed on another, with nothing but hvcore between them.
+// tensors are uploaded on one stream and downloaded on another, and only hvcore orders the two.
 #pragma once
 
 #include <concepts>
@@ -27,7 +27,7 @@ class mirrored_request {
     copy_back_when_idle();
   }
 
-  /// Every other wait leaves the waiting to the consumer's stream.
+  /// Every second wait blocks the host, and the others make only the consumer's stream wait.
   auto wait() {
     const bool on_stream = context_ != nullptr && ++context_->waits % 2 == 0;
     const auto finish = [&] {
@@ -65,7 +65,7 @@ class mirrored_request {
     }
   }
 
-  /// A call that failed has not waited for its producer.
+  /// A call that failed has not waited for the upload, so this does.
   void copy_back_when_idle() {
     if (copies_) {
       context_->producer.finish();
@@ -78,7 +78,8 @@ class mirrored_request {
   hvcore::basic_request<Result> request_;
 };
 
-// A member function cannot be passed by name, so each collective's four forms come from these.
+// An overloaded member function cannot be passed as an argument, so a macro writes the four forms
+// of each collective.
 #define MIRROR_FORMS(name, options_type, First, ...)                                              \
   template <__VA_ARGS__>                                                                          \
   auto name##_async(const First& first, const hvcore::options_type& options = {}) {               \
@@ -103,7 +104,7 @@ class mirrored_request {
 template <class T>
 concept not_options = !requires(T options) { options.name; };
 
-/// Calls without tensors go straight to the real communicator.
+/// Runs each collective on GPU copies of its host tensors. Calls without tensors are inherited.
 template <class Real>
 class mirrored_communicator : public Real {
  public:

@@ -1,10 +1,11 @@
-// Stream semantics, and being a good guest on the GPU.
+// Tests how calls are ordered with the caller's streams, how long GPU memory lives, and that the
+// caller's CUDA state is left alone.
 
 #include <optional>
 #include <vector>
 
 #include "conformance/reductions.hpp"
-#include "gpu/links.hpp"
+#include "gpu/gpu_ranks.hpp"
 
 using namespace test;
 
@@ -103,8 +104,8 @@ TEST_CASE("a subgroup and a fusion buffer can be dropped at different times on e
   run_ranks(2, over(GENERATE("nccl", "ipc"), [](gpu_communicator<>& comm) {
               std::optional part(comm.split(0));
               std::optional buffer(comm.make_fusion_buffer(4096));
-              for (int turn = 0; turn < 2; ++turn) {
-                if (turn == comm.rank()) {
+              for (int dropping_rank = 0; dropping_rank < 2; ++dropping_rank) {
+                if (dropping_rank == comm.rank()) {
                   part.reset();
                   buffer.reset();
                 }

@@ -1,15 +1,18 @@
-// What the GPU tests share. All of it runs on a real GPU and on the stand-in alike.
+// Helpers for the GPU tests. They work both on a real GPU and on the stand-in.
 #pragma once
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <hvcore/backends/cuda_ipc.hpp>
 #include <hvcore/backends/cuda_staged.hpp>
 #include <hvcore/backends/nccl.hpp>
+#include <hvcore/detail/os/child_process.hpp>
 
 #include "support/expect.hpp"
 
@@ -30,8 +33,8 @@ inline int gpu_count() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-/// Ends the process with the status that ctest and scripts/gpu-check take for "skipped". A child
-/// asks, because a process that has used CUDA cannot fork ranks.
+/// If there is no GPU, ends the process with the status that ctest and scripts/gpu-check take for
+/// "skipped". A child process looks for the GPU, because one that has used CUDA cannot fork ranks.
 inline void skip_without_gpu() {
   hvcore::detail::child_process probe([] { return gpu_count() != 0 ? 0 : 1; });
   while (!probe.has_ended()) {
@@ -43,7 +46,8 @@ inline void skip_without_gpu() {
   }
 }
 
-/// NCCL refuses two ranks on one GPU unless it takes them for different hosts. It reads these once.
+/// NCCL refuses two ranks on one GPU unless it takes them for different hosts. It reads its
+/// variables only once, so this must be called before the first communicator is made.
 inline void let_nccl_share_gpus(int rank, int size) {
   // NOLINTBEGIN(concurrency-mt-unsafe): nothing else reads the environment yet.
   if (gpu_count() < size) {
@@ -55,29 +59,29 @@ inline void let_nccl_share_gpus(int rank, int size) {
   // NOLINTEND(concurrency-mt-unsafe)
 }
 
-/// Any of the three links, so that a test is compiled once for all.
-struct any_link {
+/// Chooses among the three kinds of device_ops at run time, so that a test is compiled only once.
+struct any_ops {
   static inline std::string chosen;  ///< "nccl", "ipc" or "staged".
 
   template <class Host>
-  static std::unique_ptr<cuda::device_link> connect(Host& host, const cuda::link_context& context) {
+  static std::unique_ptr<cuda::device_ops> connect(Host& host, const cuda::ops_context& context) {
     if constexpr (hvcore::allocating_backend<Host>) {
       if (chosen == "ipc") {
-        return cuda::ipc_link::connect(host, context);
+        return cuda::ipc_ops::connect(host, context);
       }
     }
     if (chosen == "nccl") {
-      return cuda::nccl_link::connect(host, context);
+      return cuda::nccl_ops::connect(host, context);
     }
     expect(chosen == "staged");
-    return cuda::staged_link::connect(host, context);
+    return cuda::staged_ops::connect(host, context);
   }
 };
 
 template <class Host = hvcore::shm_backend>
-using gpu_communicator = hvcore::communicator<cuda::cuda_backend<Host, any_link>>;
+using gpu_communicator = hvcore::communicator<cuda::cuda_backend<Host, any_ops>>;
 
-/// A stream of the current device.
+/// Owns a stream of the current device.
 class gpu_stream {
  public:
   operator cudaStream_t() const { return handle_.get(); }  // NOLINT(*-explicit-*)
@@ -87,7 +91,7 @@ class gpu_stream {
     cuda::copy_async(to, from, size, *this);
   }
 
-  /// Usable and freed in this stream's order.
+  /// Returns memory that is allocated and freed in this stream's order.
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const {
     int device = 0;
     ok(cudaGetDevice(&device));
@@ -107,7 +111,7 @@ class gpu_stream {
   cuda::shared_stream handle_ = cuda::make_stream();
 };
 
-/// A copy of `values`, ready for any stream.
+/// A copy of some values in GPU memory. Any stream may use it once it has been constructed.
 template <class T>
 class gpu_array {
  public:
@@ -121,7 +125,7 @@ class gpu_array {
   [[nodiscard]] T* data() const { return reinterpret_cast<T*>(bytes()); }
   [[nodiscard]] cuda_view<T> view() const { return {data(), size_}; }
 
-  /// What is there now, whatever other streams have yet to do.
+  /// Returns the present contents, without waiting for any other stream.
   [[nodiscard]] std::vector<T> values() const { return stream_.download(view()); }
 
  private:

@@ -1,11 +1,11 @@
-// The gradient reducer on the GPU.
+// Tests the gradient reducer with tensors on the GPU.
 
 #include <cmath>
 #include <vector>
 
 #include <hvcore/training.hpp>
 
-#include "gpu/links.hpp"
+#include "gpu/gpu_ranks.hpp"
 
 using namespace test;
 

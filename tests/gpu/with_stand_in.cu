@@ -1,17 +1,17 @@
-// What only the stand-in can count or cause.
+// Tests that need the stand-in for CUDA, because they count its calls or make it fail.
 
 #include <stand_in.hpp>
 
 #include <vector>
 
-#include "gpu/links.hpp"
+#include "gpu/gpu_ranks.hpp"
 
 using namespace test;
 
 namespace {
 
-/// Like MPI, which may hold a message back until its sender next calls the library.
-class reluctant_backend : public hvcore::shm_backend {
+/// Holds a broadcast back until its root next calls the backend, as MPI may.
+class deferring_backend : public hvcore::shm_backend {
  public:
   hvcore::backend_properties connect(const hvcore::backend_context& context) {
     const hvcore::backend_properties properties = shm_backend::connect(context);
@@ -74,7 +74,7 @@ TEST_CASE("a steady step allocates nothing and never waits for the whole device"
 
 TEST_CASE("NCCL starts over a transport that progresses only inside its own calls") {
   run_ranks(3, [](communicator&) {
-    const hvcore::communicator<hvcore::nccl_backend<reluctant_backend>> comm(
+    const hvcore::communicator<hvcore::nccl_backend<deferring_backend>> comm(
         {.start_timeout = hvcore::seconds(20)});
     expect_equal(comm.device(), comm.rank());
   });

@@ -1,12 +1,20 @@
-add_catch_program(host_tests choice.cpp commits.cpp elastic.cpp meeting.cpp shrink.cpp)
+# These programs do not link hvcore::mpi, and one case checks that any_backend then refuses MPI.
+add_catch_program(host_tests)
 target_link_libraries(host_tests PRIVATE hvcore::gloo)
-target_compile_options(host_tests PRIVATE -O1)
-catch_discover_tests(host_tests TEST_PREFIX hosts.
-  PROPERTIES TIMEOUT ${default_timeout} RUN_SERIAL TRUE)
+add_catch_tests(host_tests hosts 2)
+
+if(NOT TARGET hvcore::ucx)
+  return()
+endif()
 
 add_executable(fault_test faults/main.cpp)
-target_link_libraries(fault_test PRIVATE test_support hvcore::gloo)
-target_compile_options(fault_test PRIVATE -O1)
+target_link_libraries(fault_test PRIVATE test_support hvcore::gloo hvcore::ucx)
+set_optimization(fault_test 0)
 build_for(long fault_test)
-add_timed_test(hosts.faults COMMAND ${on_hosts} $<TARGET_FILE:fault_test> 1 10
-  PROPERTIES ${on_hosts_properties} LABELS long TIMEOUT 300)
+add_timed_test(hosts.faults COMMAND ${on_hosts} $<TARGET_FILE:fault_test> 1 15 SLEEPS
+  PROPERTIES ${may_skip} LABELS long TIMEOUT 300)
+
+# These runs mostly wait for timeouts, so all nine run side by side as one test.
+add_timed_test(hosts.faults_at_each_message
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/faults/aim-at-all $<TARGET_FILE:fault_test> gloo
+  PROPERTIES ${may_skip} LABELS long TIMEOUT 600)

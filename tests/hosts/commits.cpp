@@ -1,4 +1,4 @@
-// Commits on disk.
+// Tests how an elastic_state writes its commits to disk, and resumes from them.
 
 #include <filesystem>
 #include <fstream>
@@ -14,8 +14,8 @@ using namespace std::string_literals;
 
 namespace {
 
-/// Commit 7, in which "step" is 350, put together from the format's description with zlib's CRC.
-/// Every later release must read it.
+/// Returns the file of commit 7, in which "step" is 350. It was put together from the description
+/// of the format, with a checksum from zlib. Every later release must read it.
 std::string version_1() {
   return "HVCOMMIT\1\0\0\0\0\0\0\0\7\0\0\0\0\0\0\0"s + "\4\0\0\0\0\0\0\0step"s +
          "\4\0\0\0\0\0\0\0\x5e\1\0\0"s + "\xf1\x0f\xc2\x3b";
@@ -23,7 +23,8 @@ std::string version_1() {
 
 class saved_job {
  public:
-  /// Starts a run, which takes `commits` more steps of 50. Returns the step that it began at.
+  /// Runs the job, which makes `commits` commits that are 50 steps apart. Returns the step from
+  /// which the job resumed.
   int run(int commits, const char* name = "step") {
     communicator comm({.log = log.sink()});
     hvcore::elastic_state state({.directory = directory.path()});
@@ -169,4 +170,19 @@ TEST_CASE("the last commit of a run reaches the disk, whatever the interval") {
     }
   });
   CHECK(job.files() == std::set{"commit-1.hvc"s, "commit-5.hvc"s});
+}
+
+TEST_CASE("a renamed commit counts by its own number, and hides no later one") {
+  saved_job job;
+  job.put("commit-900.hvc", version_1());
+  CHECK(job.run(3) == 350);
+  CHECK(job.run(0) == 500);
+  expect_mentions(job.log.lines().at(0), {"commit-900.hvc", "holds commit 7"});
+}
+
+TEST_CASE("a commit that is larger than memory is named") {
+  saved_job job;
+  job.put("commit-7.hvc", version_1());
+  std::filesystem::resize_file(job.directory.path() / "commit-7.hvc", std::uintmax_t{1} << 43);
+  expect_error<hvcore::resource_error>([&] { job.run(0); }, {"no memory", "commit-7.hvc"});
 }

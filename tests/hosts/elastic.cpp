@@ -1,4 +1,4 @@
-// The run loop, and spawn() as its supervisor.
+// Tests run_elastic() and elastic_state, also under a spawn() that replaces lost ranks.
 
 #include <atomic>
 #include <csignal>
@@ -20,7 +20,7 @@ struct summing_job {
     state.track("sum", sum);
   }
 
-  /// `before_step(comm)` may have the rank fail.
+  /// Runs the job and checks its sum. A test injects its failures in `before_step(comm)`.
   template <class Comm, class Hook>
   void run(Comm& comm, Hook before_step, const hvcore::elastic_options& options = {}) {
     const auto train = [&](Comm& current) {
@@ -42,8 +42,8 @@ struct summing_job {
     expect_equal(hvcore::run_elastic(comm, state, train, options), 1199 * 1200 / 2);
   }
 
-  /// The last rank dies at step 35, while there are more than `least`.
-  [[nodiscard]] auto dwindling_to(int least) const {
+  /// Returns a hook that kills the last rank at step 35, as long as there are more than `least`.
+  [[nodiscard]] auto losing_ranks_down_to(int least) const {
     return [this, least](const auto& comm) {
       if (step == 35 && comm.size() > least && comm.rank() + 1 == comm.size()) {
         std::raise(SIGKILL);
@@ -69,14 +69,14 @@ TEST_CASE("training rolls back to its last commit, and is told of each resize") 
         expect_mentions(event.cause, {"rank " + std::to_string(event.size)});
         sizes.push_back(event.previous_size);
       };
-      job.run(comm, job.dwindling_to(2), {.on_resize = on_resize});
+      job.run(comm, job.losing_ranks_down_to(2), {.on_resize = on_resize});
       expect(sizes == std::vector{4, 3});
     };
     run_processes(4, body, {2, 3});
   });
 }
 
-TEST_CASE("spawn replaces lost ranks, and the newcomers get the state") {
+TEST_CASE("spawn replaces lost ranks, and the replacements get the state", "[sleeps]") {
   const shared<std::atomic<int>> deaths;
   const shared<std::atomic<int>> finishers;
   const int signal = GENERATE(SIGKILL, SIGSTOP);
@@ -107,7 +107,7 @@ TEST_CASE("spawn replaces lost ranks, and the newcomers get the state") {
   CHECK(::waitpid(-1, nullptr, WNOHANG) == -1);
 }
 
-TEST_CASE("a death that nobody went on after fails the job") {
+TEST_CASE("a death that no shrink() follows fails the job") {
   const auto body = [](communicator& comm) {
     if (comm.rank() == 0) {
       std::raise(SIGKILL);
@@ -132,7 +132,7 @@ TEST_CASE("each limit on losses ends the job, and is named") {
                              std::string_view cause) {
     const auto body = [&](communicator& comm) {
       summing_job job;
-      job.run(comm, job.dwindling_to(1), limits);
+      job.run(comm, job.losing_ranks_down_to(1), limits);
     };
     expect_error<hvcore::error>(
         [&] { hvcore::spawn(4, body, quietly, {.max_losses = max_losses, .replace = false}); },
@@ -144,7 +144,7 @@ TEST_CASE("each limit on losses ends the job, and is named") {
   expect_end({}, 0, "killed by signal 9");
 }
 
-TEST_CASE("a bug in the program is not retried") {
+TEST_CASE("a mismatch is not retried, and a deadlock only once", "[sleeps]") {
   const bool stalls = GENERATE(false, true);
   const auto body = [&](communicator& comm) {
     hvcore::elastic_state state;
@@ -161,9 +161,48 @@ TEST_CASE("a bug in the program is not retried") {
     } else {
       expect_error<hvcore::mismatch_error>([&] { hvcore::run_elastic(comm, state, train); });
     }
-    expect_equal(attempts, 1);
+    expect_equal(attempts, stalls ? 2 : 1);
   };
   run_ranks(2, body, {.timeout = hvcore::seconds(1)});
+}
+
+TEST_CASE("a deadlock ends the job even if each attempt commits, and rank 0 has no timeout",
+          "[sleeps]") {
+  const auto body = [](communicator& comm) {
+    hvcore::elastic_state state;
+    int attempts = 0;
+    const auto train = [&](communicator& current) {
+      ++attempts;
+      state.commit();
+      if (communicator pair = current.subgroup({1, 2})) {
+        pair.barrier({.name = std::to_string(pair.rank())});
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(500));  // Only rank 0 gets here.
+    };
+    expect_error<hvcore::error>([&] { hvcore::run_elastic(comm, state, train); },
+                                {"no rank was lost"});
+    expect_equal(attempts, 4);
+  };
+  run_ranks(3, body, {.timeout = hvcore::seconds(1), .log_level = hvcore::log_level::off});
+}
+
+TEST_CASE("a rank that is held up and comes back costs only a retry", "[sleeps]") {
+  const auto body = [](communicator& comm) {
+    hvcore::elastic_state state;
+    int step = 0;
+    int delayed_at = -1;
+    state.track("step", step);
+    hvcore::run_elastic(comm, state, [&](communicator& current) {
+      for (; step < 2; ++step, state.commit()) {
+        if (std::exchange(delayed_at, step) != step && current.rank() == 1) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(1500));
+        }
+        current.barrier();
+      }
+    });
+    expect(step == 2 && comm.size() == 2 && comm.parent_ranks().size() == 2);
+  };
+  run_ranks(2, body, {.timeout = hvcore::seconds(1), .log_level = hvcore::log_level::off});
 }
 
 TEST_CASE("sync gives every rank the newest commit that any has") {

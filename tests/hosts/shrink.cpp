@@ -1,4 +1,4 @@
-// Going on without a lost rank.
+// Tests shrink(), by which the survivors go on without a lost rank, on each backend that has it.
 
 #include <atomic>
 #include <csignal>
@@ -10,7 +10,7 @@ using namespace test;
 
 namespace {
 
-hvcore::config impatient() {
+hvcore::config short_timeouts() {
   return {.timeout = hvcore::seconds(1),
           .start_timeout = hvcore::seconds(2),
           .log_level = hvcore::log_level::off};
@@ -23,7 +23,9 @@ void expect_survivors(Comm& comm, const std::vector<int>& ranks, int own) {
   expect_to_work(comm);
 }
 
-/// Until that fails. A rank may hear of a loss in the last call that the victim made.
+/// Makes collective calls until one throws. The victim raises `signal` on the way. The loop has no
+/// fixed end, because a rank may learn of the loss as early as in the last call that the victim
+/// made.
 template <class Comm>
 void work_on(Comm& comm, int victim, int signal) {
   for (int step = 0;; ++step) {
@@ -70,13 +72,13 @@ TEST_CASE("a second rank dies during the recovery") {
   });
 }
 
-TEST_CASE("a rank that was stopped is left out, and is told so when it wakes") {
+TEST_CASE("a rank that was stopped is left out, and is told so when it wakes", "[sleeps]") {
   on_each_shrinking_backend([](auto connect) {
-    const shared<std::atomic<pid_t>> sleeper;
+    const shared<std::atomic<pid_t>> stopped_rank;
     run_processes(3, [&](int rank) {
-      auto comm = connect(rank, 3, impatient());
+      auto comm = connect(rank, 3, short_timeouts());
       if (rank == 1) {
-        *sleeper = ::getpid();
+        *stopped_rank = ::getpid();
         expect_error<hvcore::error>([&] { work_on(comm, 1, SIGSTOP); });
         expect_error<hvcore::timeout_error>([&] { return comm.shrink(); }, {"gone on without it"});
         return;
@@ -84,16 +86,16 @@ TEST_CASE("a rank that was stopped is left out, and is told so when it wakes") {
       expect_error<hvcore::timeout_error>([&] { work_on(comm, 1, SIGSTOP); }, {"rank 1"});
       auto rest = comm.shrink();
       expect_survivors(rest, {0, 2}, rank);
-      ::kill(*sleeper, SIGCONT);
+      ::kill(*stopped_rank, SIGCONT);
     });
   });
 }
 
-TEST_CASE("on a network, a minority goes on only if it is allowed to") {
+TEST_CASE("on a network, a minority goes on only if it is allowed to", "[sleeps]") {
   const std::string address = free_address();
   const bool needs_majority = GENERATE(true, false);
   const auto body = [&](int rank) {
-    hvcore::communicator comm(hvcore::gloo_backend(at_address(address, rank, 2)), impatient());
+    hvcore::communicator comm(hvcore::gloo_backend(at_address(address, rank, 2)), short_timeouts());
     expect_error<hvcore::timeout_error>([&] { work_on(comm, 0, SIGSTOP); });
     if (needs_majority) {
       expect_error<hvcore::timeout_error>([&] { return comm.shrink(); },
@@ -106,7 +108,7 @@ TEST_CASE("on a network, a minority goes on only if it is allowed to") {
   run_processes(2, body, {0});
 }
 
-TEST_CASE("a rank may retire from a healthy communicator") {
+TEST_CASE("a rank may leave a healthy communicator, and the others shrink it") {
   on_each_shrinking_backend([](auto connect) {
     run_processes(3, [&](int rank) {
       auto comm = connect(rank, 3, {});

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include <hvcore/backends/any.hpp>
+#include <hvcore/detail/os/child_process.hpp>
+#include <hvcore/detail/os/tcp.hpp>
 #include <hvcore/elastic.hpp>
 
 #include "support/ranks.hpp"

@@ -1,10 +1,26 @@
-add_catch_program(torch_tests optimizer.cpp tensors.cpp)
+add_catch_program(torch_tests)
 target_link_libraries(torch_tests PRIVATE libtorch)
-target_compile_options(torch_tests PRIVATE -O0)
-catch_discover_tests(torch_tests TEST_PREFIX torch. PROPERTIES TIMEOUT ${default_timeout})
+add_catch_tests(torch_tests torch 2)
 
 add_timed_test(torch.convnet
   COMMAND ${PROJECT_SOURCE_DIR}/tests/package/check-package convnet ${CMAKE_COMMAND}
           ${CMAKE_CXX_COMPILER}
   PROPERTIES TIMEOUT 600
   ENVIRONMENT "LIBTORCH=${TORCH_INSTALL_PREFIX};FASHION_MNIST=${HVCORE_FASHION_MNIST}")
+
+# LibTorch contains another version of Gloo, so the order of the two libraries must not matter.
+if(TARGET hvcore::gloo)
+  add_library(readme_on_hosts OBJECT EXCLUDE_FROM_ALL ../docs/torch_on_hosts.cpp)
+  target_include_directories(readme_on_hosts SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/../docs)
+  target_link_libraries(readme_on_hosts PRIVATE test_support libtorch hvcore::gloo)
+  set_optimization(readme_on_hosts 0)
+  function(add_link_order name)
+    add_executable(${name} EXCLUDE_FROM_ALL $<TARGET_OBJECTS:readme_on_hosts>)
+    target_link_libraries(${name} PRIVATE ${ARGN} test_support)
+    add_dependencies(torch_tests ${name})
+    add_timed_test(torch.${name} COMMAND ${on_hosts} --ranks 01 $<TARGET_FILE:${name}>
+      BUSY_CORES 2 PROPERTIES ${may_skip})
+  endfunction()
+  add_link_order(linked_before_gloo libtorch hvcore::gloo)
+  add_link_order(linked_after_gloo hvcore::gloo libtorch)
+endif()

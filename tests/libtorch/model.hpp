@@ -1,4 +1,5 @@
-// A model with all that is awkward in one, and a trainer for it on one rank or on many.
+// A model with the kinds of parameter that make data-parallel training difficult, and a training
+// loop that runs it on one rank or on many.
 #pragma once
 
 #include <torch/torch.h>
@@ -14,7 +15,7 @@ namespace test {
 
 namespace nn = torch::nn;
 
-/// With a communicator its batch norm is synchronised.
+/// If the model is given a communicator, its batch normalization is synchronised.
 struct awkward_model : nn::Module {
   explicit awkward_model(communicator* comm) {
     norm = comm != nullptr ? nn::AnyModule(hvcore::sync_batch_norm(*comm, nn::BatchNormOptions(4)))
@@ -27,7 +28,8 @@ struct awkward_model : nn::Module {
     }
   }
 
-  /// Only the rows that `takes_branch` go through the branch, so a rank may not use it.
+  /// Only the rows that `takes_branch` selects go through the branch, so a rank may leave it
+  /// unused.
   torch::Tensor forward(const torch::Tensor& images, const torch::Tensor& takes_branch) {
     torch::Tensor x = norm.forward(convolution(images)).relu_().flatten(1);
     x = twice(twice(frozen(x).tanh()).tanh());
@@ -44,7 +46,8 @@ struct awkward_model : nn::Module {
   nn::Linear twice = register_module("twice", nn::Linear(5, 5));
   nn::Linear branch = register_module("branch", nn::Linear(5, 5));
   nn::Linear never = register_module("never", nn::Linear(5, 5));
-  torch::Tensor gain = register_parameter("gain", torch::ones({}));  // Too small for every rank.
+  // This parameter has one element, so some ranks get an empty shard of it.
+  torch::Tensor gain = register_parameter("gain", torch::ones({}));
 };
 
 using optimizer_maker =
@@ -56,7 +59,7 @@ struct course {
   int end_step = 6;
 };
 
-/// `before_step` comes between the backward passes and the step.
+/// Trains the model. `before_step` is called between the backward passes and each step.
 template <class Optimizer>
 void train(
     awkward_model& model, Optimizer& optimizer, int rank, int size, const course& plan,
@@ -65,7 +68,7 @@ void train(
   torch::manual_seed(1);
   const torch::Tensor images = torch::randn({samples, 2, 4, 4}, torch::kFloat64) + 3;
   const torch::Tensor labels = torch::randint(5, {samples});
-  // Batches of 7, 7 and 2, so shares are uneven and one may be empty.
+  // The batches have 7, 7 and 2 samples, so the ranks' shares are uneven and one may be empty.
   hvcore::sampler sampler({.samples = samples, .batch_size = 7});
   for (int step = 0; step < plan.end_step; ++step) {
     optimizer.zero_grad();
@@ -115,7 +118,7 @@ inline optimizer_maker optimizer_called(const std::string& name) {
       return std::make_unique<optim::SGD>(all,
                                           optim::SGDOptions(0.1).momentum(0.9).weight_decay(0.01));
     }
-    if (name == "Adagrad") {  // It has state from the start.
+    if (name == "Adagrad") {  // Adagrad has state before its first step.
       return std::make_unique<optim::Adagrad>(
           all, optim::AdagradOptions(0.1).initial_accumulator_value(0.1));
     }
@@ -123,7 +126,7 @@ inline optimizer_maker optimizer_called(const std::string& name) {
   };
 }
 
-/// Seeded, so that it is the same on any rank, or differs.
+/// The seed decides the initial values, so a test can make them equal or different between ranks.
 struct trainee {
   trainee(int seed, communicator* comm, const std::string& optimizer_name)
       : model((torch::manual_seed(seed), comm)),

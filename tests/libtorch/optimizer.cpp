@@ -1,4 +1,5 @@
-// Many ranks on shares of a batch, against plain LibTorch on the whole.
+// Tests distributed_optimizer. Ranks that each train on a share of a batch must get the result of
+// plain LibTorch on the whole batch.
 
 #include <sstream>
 
@@ -102,7 +103,7 @@ TEST_CASE("sharded state is a share of the whole, and is saved whole for any num
       const torch::Tensor& moment = dynamic_cast<torch::optim::AdamParamState&>(*state).exp_avg();
       held += static_cast<std::int64_t>(moment.storage().nbytes() / sizeof(double));
     }
-    expect(held >= 40 && held <= 53);  // Of 141.
+    expect(held >= 40 && held <= 53);  // The whole state has 141 elements.
 
     std::stringstream saved;
     torch::serialize::OutputArchive out;
@@ -198,7 +199,7 @@ TEST_CASE("a gradient may be changed after synchronize(), and not before") {
   });
 }
 
-TEST_CASE("a released optimizer has its whole state, and a slice of one is refused") {
+TEST_CASE("a released optimizer has its whole state, and a slice of one is rejected") {
   run_torch_ranks(2, [](communicator& comm) {
     trainee whole(0, nullptr, "Adam");
     train(whole.model, *whole.optimizer, 0, 1, {});
@@ -221,7 +222,7 @@ TEST_CASE("a released optimizer has its whole state, and a slice of one is refus
   });
 }
 
-TEST_CASE("what would let replicas drift apart is refused") {
+TEST_CASE("what would let replicas drift apart is rejected") {
   run_torch_ranks(2, [](communicator& comm) {
     using hvcore::usage_error;
     nn::Linear odd(2, 3 + comm.rank());

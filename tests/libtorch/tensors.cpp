@@ -1,4 +1,4 @@
-// Views, broadcasts and batch norm on their own.
+// Tests views of LibTorch's tensors, the broadcasts and sync_batch_norm, without an optimizer.
 
 #include <ATen/DLConvertor.h>
 
@@ -23,14 +23,14 @@ TEST_CASE("tensors of every dtype are reduced where they lie, however strided") 
 
 TEST_CASE("an unsupported dtype, layout or device is named") {
   run_torch_ranks(1, [](communicator& comm) {
-    const auto expect_refusal = [](const torch::Tensor& tensor, std::string_view cause) {
+    const auto expect_rejected = [](const torch::Tensor& tensor, std::string_view cause) {
       expect_error<hvcore::usage_error>([&] { return hvcore::view_of(tensor); }, {cause});
     };
-    expect_refusal({}, "undefined");
-    expect_refusal(torch::ones(2, torch::kComplexFloat), "dtype ComplexFloat");
-    expect_refusal(torch::empty(2, torch::kFloat8_e5m2), "dtype Float8_e5m2");
-    expect_refusal(torch::ones(2).to_sparse(), "layout Sparse");
-    expect_refusal(torch::ones(2, torch::kMeta), "device meta");
+    expect_rejected({}, "undefined");
+    expect_rejected(torch::ones(2, torch::kComplexFloat), "dtype ComplexFloat");
+    expect_rejected(torch::empty(2, torch::kFloat8_e5m2), "dtype Float8_e5m2");
+    expect_rejected(torch::ones(2).to_sparse(), "layout Sparse");
+    expect_rejected(torch::ones(2, torch::kMeta), "device meta");
     expect_error<hvcore::usage_error>(
         [&] { comm.allreduce(hvcore::view_of(torch::ones(1).expand(3))); }, {"coincide"});
     nn::Module model;

@@ -1,4 +1,5 @@
-// Living with MPI. MPI starts once in a process, so each scenario is a run of its own.
+// Tests how hvcore coexists with MPI and with the application's use of it. MPI can be initialised
+// only once in a process, so each scenario needs a run of its own.
 // usage: mpiexec -n RANKS mpi_scenarios SCENARIO
 
 #include <csignal>
@@ -26,7 +27,8 @@ using namespace test;
 using hvcore::tensor_view;
 using communicator = hvcore::communicator<hvcore::mpi_backend>;
 
-/// MPI, started and finalized by the application.
+/// Initialises and finalizes MPI as an application would. After an exception it does not finalize,
+/// since that would wait for the other ranks.
 class own_mpi {
  public:
   explicit own_mpi(int level = MPI_THREAD_MULTIPLE) {
@@ -65,9 +67,9 @@ void hvcore_owns_mpi() {
 
 void application_owns_mpi() {
   const own_mpi mpi;
-  int letter = 0;
-  MPI_Request any_letter = MPI_REQUEST_NULL;
-  MPI_Irecv(&letter, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &any_letter);
+  int received = 0;
+  MPI_Request wildcard_receive = MPI_REQUEST_NULL;
+  MPI_Irecv(&received, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &wildcard_receive);
   int next = 0;
   {
     communicator comm;
@@ -76,8 +78,8 @@ void application_owns_mpi() {
   }
   const int sent = 42;
   MPI_Send(&sent, 1, MPI_INT, next, 1, MPI_COMM_WORLD);
-  MPI_Wait(&any_letter, MPI_STATUS_IGNORE);
-  expect_equal(letter, sent);
+  MPI_Wait(&wildcard_receive, MPI_STATUS_IGNORE);
+  expect_equal(received, sent);
   MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
   MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
   expect(handler == MPI_ERRORS_ARE_FATAL);
@@ -127,12 +129,14 @@ void at_thread_level(int level) {
 void stalls() {
   const own_mpi mpi;
   const auto connect = [](const hvcore::config& settings) { return communicator(settings); };
-  hvcore::communicator<hvcore::shm_backend> aside;  // Also shows that it finds mpiexec's group.
-  expect_equal(aside.rank(), mpi.rank);
-  conformance::stall_cases(connect, [&] { aside.barrier(); }).run();
+  // The cases need a barrier that does not use the communicator under test. This one also shows
+  // that the shared-memory backend finds the group that mpiexec started.
+  hvcore::communicator<hvcore::shm_backend> side_channel;
+  expect_equal(side_channel.rank(), mpi.rank);
+  conformance::stall_cases(connect, [&] { side_channel.barrier(); }).run();
 }
 
-/// As a handler of preemption would do it.
+/// Another thread shuts the communicator down at varying moments, as a preemption handler would.
 void shutdown_while_training() {
   std::vector<float> values(50'000);
   for (int trial = 0; trial < 60; ++trial) {
@@ -155,7 +159,7 @@ void shutdown_while_training() {
 
 void foreign_launcher() {
   const own_mpi mpi;
-  const scoped_environment launcher{{"OMPI_COMM_WORLD_SIZE", "2"}};
+  const scoped_environment launcher{{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "2"}};
   expect_error<hvcore::usage_error>([] { return communicator(); }, {"but MPI has one rank"});
 }
 
@@ -164,7 +168,7 @@ void huge() {
   conformance::past_two_to_the_31(comm);
 }
 
-/// These must end the job with an error.
+/// Rank 1 calls `fail` while the others start a large transfer. The job must end with an error.
 void rank_fails(const std::function<void(communicator&)>& fail) {
   communicator comm({.timeout = hvcore::seconds(2)});
   std::vector<float> values(1 << 20);
@@ -174,7 +178,7 @@ void rank_fails(const std::function<void(communicator&)>& fail) {
   static_cast<void>(comm.allgather(tensor_view(values)));
 }
 
-/// Training that would survive the loss on another backend.
+/// A rank fails in training that would recover on another backend. On MPI the job must end.
 void elastic_rank_throws() {
   using hierarchy = hvcore::hierarchical_backend<hvcore::shm_backend, hvcore::mpi_backend>;
   const int rank = communicator().rank();

@@ -1,4 +1,6 @@
-// Compiled to assembly: GCC must put none of the marked places among its unlikely code.
+// hvcore marks its set-up code as cold. GCC takes the code after a call of a cold function for cold
+// too, and compiles it for size, which would slow a user's training loop. This file is compiled to
+// assembly, and check-callers verifies that none of the marked places lies among the unlikely code.
 
 #include <hvcore/backends/any.hpp>
 #include <hvcore/elastic.hpp>
@@ -69,6 +71,25 @@ void of_set_up(communicator& comm) {
   MARK("shrink");
   rest.shutdown();
   MARK("shutdown");
+}
+
+void of_reducer(communicator& comm, const hvcore::parameter& weight) {
+  hvcore::gradient_reducer reducer(comm, {weight});
+  MARK("gradient_reducer");
+  reducer.mark_ready(0);
+  reducer.step([](std::size_t, const hvcore::any_view&, const hvcore::any_view&) {});
+  MARK("step");
+}
+
+void of_elastic_training(communicator& comm, int& step) {
+  hvcore::elastic_state state;
+  state.track("step", step);
+  hvcore::run_elastic(comm, state, [&](communicator&) {
+    MARK("elastic training");
+    state.commit();
+    MARK("commit");
+  });
+  MARK("run_elastic");
 }
 
 }  // namespace callers

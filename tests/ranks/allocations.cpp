@@ -2,10 +2,12 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <new>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "support/ranks.hpp"
@@ -16,6 +18,9 @@ using hvcore::tensor_view;
 namespace {
 
 std::atomic<std::size_t> allocations;  // NOLINT(*-avoid-non-const-global-variables)
+
+// While this is positive, each allocation counts it down. The one that makes it 0 fails.
+thread_local int allocations_until_failure = 0;  // NOLINT(*-avoid-non-const-global-variables)
 
 std::size_t bytes_in_use() {
   const struct mallinfo2 heap = ::mallinfo2();
@@ -28,6 +33,9 @@ std::size_t bytes_in_use() {
 // NOLINTNEXTLINE(misc-new-delete-overloads)
 [[gnu::noinline]] void* operator new(std::size_t size, std::align_val_t alignment) {
   ++allocations;
+  if (std::exchange(allocations_until_failure, std::max(allocations_until_failure - 1, 0)) == 1) {
+    throw std::bad_alloc();
+  }
   return ::memalign(static_cast<std::size_t>(alignment), size);
 }
 
@@ -78,4 +86,53 @@ TEST_CASE("a million one-off names take no more memory than ten thousand") {
     }
     expect(bytes_in_use() < early + 65'536);
   });
+}
+
+TEST_CASE("no failed allocation makes a rank's later calls match the wrong ones") {
+  // Each function makes an unnamed call to which a rank gives `own`, and returns what the other
+  // gave.
+  using exchange = int (*)(communicator&, int);
+  const exchange call = GENERATE(
+      as<exchange>{},
+      [](communicator& comm, int own) {
+        int sum = own;
+        static_cast<void>(comm.make_fusion_buffer(64 * own));
+        comm.allreduce(tensor_view(&sum, {}));
+        return sum - own;
+      },
+      [](communicator& comm, int own) {
+        int sum = own;
+        comm.grouped_allreduce_async({tensor_view(&sum, {})}).wait();
+        return sum - own;
+      },
+      [](communicator& comm, int own) {
+        return comm.allgather_async(tensor_view(&own, 1)).wait().data()[1 - comm.rank()];
+      },
+      [](communicator& comm, int own) {
+        return static_cast<int>(
+            comm.allgather_bytes(std::string(own, 'x'))[1 - comm.rank()].size());
+      });
+  const shared<bool> has_failed;
+  int failing = 0;
+  do {
+    ++failing;
+    run_ranks(
+        2,
+        [&](communicator& comm) {
+          for (const int step : {1, 2}) {
+            int others = step;
+            try {
+              allocations_until_failure = comm.rank() == 1 && step == 1 ? failing : 0;
+              others = call(comm, step);
+            } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the program goes on.
+            }
+            if (comm.rank() == 1 && step == 1) {
+              *has_failed = std::exchange(allocations_until_failure, 0) == 0;
+            }
+            expect_equal(others, step);
+          }
+        },
+        {.timeout = hvcore::seconds(20), .log_level = hvcore::log_level::off});
+  } while (*has_failed);
+  CHECK(failing > 1);
 }

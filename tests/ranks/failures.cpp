@@ -1,4 +1,4 @@
-// Ranks that stall, die, stop or shut down.
+// Tests what the other ranks see when a rank on shared memory stalls, dies, stops or shuts down.
 
 #include <atomic>
 #include <csignal>
@@ -22,7 +22,8 @@ void reduce_for_ever(communicator& comm, const tensor_view<float>& values) {
   }
 }
 
-/// An allocator runs after the ranks have matched the call, and before the rows travel.
+/// Raises `signal` in the middle of a collective. It does so from the allocator, which runs after
+/// the ranks have matched the call and before they transfer the rows.
 void gather_and_raise(communicator& comm, const tensor_view<float>& values, int signal) {
   comm.allgather(values, [signal](const hvcore::shape&) {
     std::raise(signal);
@@ -46,30 +47,30 @@ void die_at(moment when, communicator& comm, const tensor_view<float>& values) {
   killer.wait();
 }
 
-/// Every rank starts each exchange, but once `is_deaf` none hears the outcome.
-struct deaf_backend : hvcore::shm_backend {
-  explicit deaf_backend(const bool& flag) : is_deaf(&flag) {}
+/// Simulates lost control messages. While `*loses_messages` is true, no exchange completes.
+struct lossy_backend : hvcore::shm_backend {
+  explicit lossy_backend(const bool& flag) : loses_messages(&flag) {}
 
   hvcore::exchange_result poll_exchange() {
-    return *is_deaf ? hvcore::exchange_result() : shm_backend::poll_exchange();
+    return *loses_messages ? hvcore::exchange_result() : shm_backend::poll_exchange();
   }
 
-  const bool* is_deaf;
+  const bool* loses_messages;
 };
 
 }  // namespace
 
-TEST_CASE("a round whose messages are lost times out, though no rank is absent") {
+TEST_CASE("a round whose messages are lost times out, though no rank is absent", "[sleeps]") {
   run_ranks(1, [](communicator& /*world*/) {
-    bool is_deaf = false;
-    hvcore::communicator comm(deaf_backend(is_deaf), {.timeout = hvcore::seconds(0.1)});
-    is_deaf = true;
+    bool loses_messages = false;
+    hvcore::communicator comm(lossy_backend(loses_messages), {.timeout = hvcore::seconds(0.1)});
+    loses_messages = true;
     expect_error<hvcore::timeout_error>([&] { comm.barrier({.name = "lost"}); },
                                         {"'lost'", "no rank is absent", "HVCORE_TIMEOUT"});
   });
 }
 
-TEST_CASE("stalls, timeouts and departures are explained") {
+TEST_CASE("stalls, timeouts and departures are explained", "[sleeps]") {
   run_ranks(3, [](communicator& world) {
     const auto connect = [](const hvcore::config& settings) { return communicator(settings); };
     conformance::stall_cases(connect, [&] { world.barrier(); }).run();
@@ -99,13 +100,13 @@ TEST_CASE("a dead rank fails every request of every survivor") {
     comm.shutdown();
     ++*survivors;
   };
-  // The grace is the bound: spawn ends a survivor that takes longer.
+  // The grace period bounds the time to detect the death, since spawn kills a slower survivor.
   expect_error<hvcore::error>([&] { hvcore::spawn(3, body, {.grace = hvcore::seconds(2)}); },
                               {"rank " + std::to_string(victim) + " failed", "signal 9"});
   CHECK(*survivors == 2);
 }
 
-TEST_CASE("a child of a dead rank does not keep it alive") {
+TEST_CASE("a child of a dead rank does not keep it alive", "[sleeps]") {
   const auto body = [](communicator& comm) {
     if (comm.rank() == 0) {
       expect_error<hvcore::peer_error>([&] { comm.barrier(); }, {"rank 1", "died"});
@@ -120,7 +121,7 @@ TEST_CASE("a child of a dead rank does not keep it alive") {
   CHECK_NOTHROW(expect_error<hvcore::usage_error>(run, {"seen"}));
 }
 
-TEST_CASE("a rank that stops in mid-transfer is named by the timeout") {
+TEST_CASE("a rank that stops in mid-transfer is named by the timeout", "[sleeps]") {
   const auto body = [](communicator& comm) {
     std::vector<float> values(1 << 16);
     if (comm.rank() == 1) {

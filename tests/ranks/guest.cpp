@@ -1,4 +1,5 @@
-// Living in someone else's process.
+// Tests that hvcore coexists with the application: with its threads, forks and signals, and without
+// using processor time while idle or leaking resources.
 
 #include <sys/resource.h>
 #include <sys/time.h>
@@ -8,6 +9,8 @@
 #include <filesystem>
 #include <future>
 #include <vector>
+
+#include <hvcore/detail/os/child_process.hpp>
 
 #include "conformance/model.hpp"
 #include "support/ranks.hpp"
@@ -48,7 +51,7 @@ TEST_CASE("requests progress while no thread waits for them") {
 }
 
 #if !defined(HVCORE_TEST_SANITIZED)
-TEST_CASE("an idle communicator does not wake up") {
+TEST_CASE("an idle communicator does not wake up", "[sleeps]") {
   run_ranks(2, [](communicator& comm) {
     const auto wake_ups = [] {
       rusage usage{};
@@ -70,7 +73,9 @@ TEST_CASE("a communicator leaves no thread or descriptor behind") {
       comm.barrier_async().wait();
       const hvcore::fusion_buffer buffer = comm.make_fusion_buffer(100);
     };
-    use_another();  // A sanitizer starts a thread of its own beside the first.
+    // The counts are taken after a first use, because a sanitizer starts a thread of its own when
+    // the process starts its first.
+    use_another();
     const std::ptrdiff_t descriptors = entries_in("/proc/self/fd");
     const std::ptrdiff_t threads = entries_in("/proc/self/task");
     for (int i = 0; i < 20; ++i) {
@@ -90,7 +95,7 @@ TEST_CASE("a forked child cannot use or harm its parent's communicator") {
     });
     await([&] { return child.has_ended(); });
     expect_equal(child.status(), 0);
-    // Long enough for the other rank to check whether this one lives.
+    // Rank 1 is late, so that rank 0 waits long enough to probe its liveness.
     std::this_thread::sleep_for(std::chrono::milliseconds(300 * comm.rank()));
     sum_some_tensors(comm);
   });

@@ -1,6 +1,7 @@
 // Statistics and the timeline.
 
 #include <nlohmann/json.hpp>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
@@ -41,6 +42,11 @@ class trace {
       ranks.insert(event["pid"].get<int>());
     }
     return ranks;
+  }
+
+  [[nodiscard]] std::size_t count(const char* phase) const {
+    return std::ranges::count(events_, phase,
+                              [](const nlohmann::json& event) { return event["ph"]; });
   }
 
  private:
@@ -160,4 +166,57 @@ TEST_CASE("a timeline that cannot be written is an error on every rank") {
                                          {"t.json", "No such file or directory"});
     comm.barrier();
   });
+}
+
+TEST_CASE("every call in the timeline ends, and no track has the number that Perfetto replaces") {
+  const scratch_file file("spans.json");
+  run_ranks(3, [&](communicator& comm) {
+    communicator other = comm.split(0);
+    comm.start_timeline(file.path());
+    for (int step = 0; step < 20; ++step) {
+      comm.barrier({.name = "world"});
+      for (hvcore::request pending = other.barrier_async(); !pending.test();) {
+        std::this_thread::yield();
+      }
+    }
+    comm.stop_timeline();
+  });
+  const trace written(file);
+  CHECK(written.count("b") == 120);
+  CHECK(written.count("e") == 120);
+  for (const nlohmann::json& event : written.events("b", "world")) {
+    CHECK(event["tid"] == 1);
+  }
+}
+
+TEST_CASE("the next rank to write repairs a timeline whose writer died halfway") {
+  const scratch_file file("torn.json");
+  const std::size_t name_length = GENERATE(1, 4070, 4071, 4072, 4073, 9000);
+  run_ranks(1, [&](communicator& comm) {
+    comm.start_timeline(file.path());
+    comm.barrier({.name = "before"});
+    std::filesystem::resize_file(file.path(), std::filesystem::file_size(file.path()) - 3);
+    std::ofstream(file.path(), std::ios::app) << ",\n"
+                                                 R"({"ph":"b","pid":1,"name":")"
+                                              << std::string(name_length - 1, 'x');
+    comm.barrier({.name = "after"});
+  });
+  CHECK(trace(file).events("e", "before").size() == 1);
+  CHECK(trace(file).events("e", "after").size() == 1);
+}
+
+TEST_CASE("a timeline that reaches the file size limit ends, and the job goes on") {
+  const scratch_file file("limited.json");
+  log_capture log;
+  const auto body = [&](communicator& comm) {
+    const rlimit limit{10'000, 10'000};
+    expect(::setrlimit(RLIMIT_FSIZE, &limit) == 0);
+    comm.start_timeline(file.path());
+    for (int step = 0; step < 100; ++step) {
+      comm.barrier();
+    }
+    expect_mentions(log.lines().at(0), {"ends here", "File too large"});
+  };
+  run_ranks(1, body, {.log = log.sink()});
+  CHECK(trace(file).count("e") > 10);
 }

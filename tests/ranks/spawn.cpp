@@ -1,12 +1,23 @@
+// Tests both forms of spawn() as a launcher: what they start, what they report and what they end.
+
+#include <nlohmann/json.hpp>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <fstream>
+#include <map>
 #include <stdexcept>
+#include <string>
+#include <vector>
+
+#include <hvcore/detail/os/child_process.hpp>
+#include <hvcore/supervised_spawn.hpp>
 
 #include "support/ranks.hpp"
+#include "support/scratch_file.hpp"
 
 using namespace test;
 
@@ -14,6 +25,25 @@ namespace {
 
 bool has_children() {
   return ::waitpid(-1, nullptr, WNOHANG) != -1;
+}
+
+/// Returns the ranks that submitted the call `name` according to a timeline, each with the time.
+std::multimap<int, double> submissions(const scratch_file& timeline, const std::string& name) {
+  std::multimap<int, double> found;
+  for (const nlohmann::json& event : nlohmann::json::parse(std::ifstream(timeline.path()))) {
+    if (event.at("ph") == "b" && event.at("name") == name) {
+      found.emplace(event.at("pid").get<int>(), event.at("ts").get<double>());
+    }
+  }
+  return found;
+}
+
+std::vector<int> ranks_of(const std::multimap<int, double>& calls) {
+  std::vector<int> ranks;
+  for (const auto& [rank, time] : calls) {
+    ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 }  // namespace
@@ -68,7 +98,7 @@ TEST_CASE("spawn sees a crash even if the application ignores SIGCHLD") {
   std::signal(SIGCHLD, previous);
 }
 
-TEST_CASE("spawn waits for the reason of a rank that is slow to unwind") {
+TEST_CASE("spawn waits for the reason of a rank that is slow to unwind", "[sleeps]") {
   const auto body = [](communicator& comm) {
     if (comm.rank() == 0) {
       comm.barrier();
@@ -106,4 +136,58 @@ TEST_CASE("spawn refuses an impossible number of ranks") {
   const int size = GENERATE(0, -1, hvcore::max_shm_ranks + 1);
   const auto run = [&] { hvcore::spawn(size, [](communicator&) {}); };
   CHECK_NOTHROW(expect_error<hvcore::usage_error>(run, {"1 to 512 ranks"}));
+}
+
+TEST_CASE("spawn refuses a loss policy that it cannot apply") {
+  const auto body = [](communicator&) {};
+  const int max_losses = GENERATE(-1, 10'001);
+  expect_error<hvcore::usage_error>([&] { hvcore::spawn(2, body, {}, {.max_losses = max_losses}); },
+                                    {"0 to 10000"});
+  expect_error<hvcore::usage_error>(
+      [&] { hvcore::spawn(2, body, {.ranks = hvcore::rank_kind::thread}, {}); }, {"processes"});
+}
+
+TEST_CASE("with a loss policy, a rank's own exception ends the others after the grace period") {
+  const auto body = [](communicator& comm) {
+    if (comm.rank() == 1) {
+      throw std::runtime_error("bad batch");
+    }
+    ::pause();
+  };
+  expect_error<hvcore::error>([&] { hvcore::spawn(3, body, {.grace = hvcore::seconds(0.1)}, {}); },
+                              {"rank 1 failed: bad batch"});
+  CHECK(!has_children());
+}
+
+TEST_CASE("replacements appear in the timeline, each under a number of its own") {
+  const scratch_file timeline("replacements.json");
+  const bool is_configured = GENERATE(true, false);
+  const shared<std::atomic<int>> losses;
+  const auto body = [&](communicator& comm) {
+    if (!is_configured && !comm.is_replacement()) {
+      comm.start_timeline(timeline.path());
+    }
+    // Rank 0 dies twice. The second replacement thus joins a group that has the first in it.
+    for (int stage = *losses; stage < 2; ++stage) {
+      comm.barrier({.name = "stage " + std::to_string(stage)});
+      if (comm.rank() == 0) {
+        ++*losses;
+        std::raise(SIGKILL);
+      }
+      comm = comm.shrink();
+    }
+    comm.split(0).barrier({.name = "in a subgroup"});
+  };
+  hvcore::spawn_options options{.settings{.log_level = hvcore::log_level::off}};
+  options.settings.timeline = is_configured ? timeline.path().string() : "";
+  hvcore::spawn(3, body, options, {.max_losses = 2});
+
+  std::multimap<int, double> middle = submissions(timeline, "stage 1");
+  middle.erase(1);  // This rank was killed, perhaps before it could write its last events.
+  const std::multimap<int, double> last = submissions(timeline, "in a subgroup");
+  REQUIRE(ranks_of(middle) == std::vector{2, 3});
+  REQUIRE(ranks_of(last) == std::vector{2, 3, 4});
+
+  // On a common time axis, the second replacement's call comes after the stage before its start.
+  CHECK(last.find(4)->second > middle.find(2)->second);
 }

@@ -1,4 +1,4 @@
-// How ranks find each other on shared memory, and what goes wrong then.
+// Tests the rendezvous on shared memory, and the ways in which it can fail.
 
 #include <sys/resource.h>
 #include <unistd.h>
@@ -12,6 +12,11 @@
 #include <string>
 #include <vector>
 
+#include <hvcore/detail/backends/shm/region.hpp>
+#include <hvcore/detail/os/child_process.hpp>
+#include <hvcore/detail/os/local_socket.hpp>
+#include <hvcore/detail/support/hash.hpp>
+
 #include "support/ranks.hpp"
 
 using namespace test;
@@ -19,7 +24,7 @@ using hvcore::tensor_view;
 
 namespace {
 
-/// Connects on a thread of its own, and makes one call.
+/// Starts a thread that joins `group` and makes one allreduce.
 std::future<void> start_rank(const hvcore::shm_group& group, const hvcore::config& settings = {}) {
   return std::async(std::launch::async, [=] {
     communicator comm(hvcore::shm_backend(group), settings);
@@ -64,7 +69,7 @@ TEST_CASE("ranks connect in any order") {
   CHECK_NOTHROW(second.get());
 }
 
-TEST_CASE("a rank that never starts is named") {
+TEST_CASE("a rank that never starts is named", "[sleeps]") {
   const int missing = GENERATE(0, 2);
   const hvcore::config settings{.start_timeout = hvcore::seconds(1)};
   std::array ranks{start_rank({2 - missing, 3, own_job()}, settings),
@@ -104,14 +109,14 @@ TEST_CASE("a connection that is not a rank does no harm") {
 TEST_CASE("another user can neither join a group nor lead one", "[root]") {
   const std::string job = own_job();
   const std::string name = socket_of(::geteuid(), job);
-  const bool stranger_leads = GENERATE(false, true);
+  const bool other_user_listens = GENERATE(false, true);
   const shared<std::atomic<int>> stage;
-  const auto as_stranger = [&] {
+  const auto as_other_user = [&] {
     using hvcore::detail::local_socket;
     expect(::seteuid(::geteuid() + 1) == 0);
-    local_socket socket = stranger_leads ? local_socket::listen(name) : local_socket();
+    local_socket socket = other_user_listens ? local_socket::listen(name) : local_socket();
     await([&] { return socket || (socket = local_socket::connect(name)); });
-    if (!stranger_leads) {
+    if (!other_user_listens) {
       const std::array hello{hvcore::detail::protocol_version, 1, 2};
       socket.send("h" + std::string(reinterpret_cast<const char*>(hello.data()), sizeof(hello)));
     }
@@ -120,9 +125,9 @@ TEST_CASE("another user can neither join a group nor lead one", "[root]") {
   };
   run_ranks(2, [&](communicator& comm) {
     if (comm.rank() == 1) {
-      return as_stranger();
+      return as_other_user();
     }
-    if (stranger_leads) {
+    if (other_user_listens) {
       await([&] { return *stage == 1; });
       expect_error<hvcore::backend_error>([&] { start_rank({1, 2, job}).get(); }, {"another user"});
     } else {
@@ -151,15 +156,19 @@ TEST_CASE("killed ranks leave nothing, and the job's name can be used again") {
     const shared<std::atomic<int>> connected;
     const auto rank_of = [&](int rank) {
       return [&, rank] {
-        communicator comm(hvcore::shm_backend({rank, in_start_up ? 4 : 2, job}));
-        const hvcore::fusion_buffer buffer = comm.make_fusion_buffer(1 << 20);
-        // All that is shared is anonymous, so it goes with the last process.
-        std::ifstream maps("/proc/self/maps");
-        for (std::string line; std::getline(maps, line);) {
-          expect(line.find(" rw-s ") == std::string::npos || line.ends_with("(deleted)"));
+        try {
+          communicator comm(hvcore::shm_backend({rank, in_start_up ? 4 : 2, job}));
+          const hvcore::fusion_buffer buffer = comm.make_fusion_buffer(1 << 20);
+          // No shared mapping may have a name, or its memory would outlive the last process.
+          std::ifstream maps("/proc/self/maps");
+          for (std::string line; std::getline(maps, line);) {
+            expect(line.find(" rw-s ") == std::string::npos || line.ends_with("(deleted)"));
+          }
+          ++*connected;
+          return ::pause();
+        } catch (const hvcore::peer_error&) {
+          return 0;  // The ranks are killed one after the other, so the last may notice.
         }
-        ++*connected;
-        return ::pause();
       };
     };
     {

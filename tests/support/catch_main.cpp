@@ -1,3 +1,5 @@
+// The main function of every program of Catch2 cases.
+
 #if CATCH2_VERSION_MAJOR >= 3
 #include <catch2/catch_session.hpp>
 #else

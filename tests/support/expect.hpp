@@ -1,5 +1,5 @@
-// Assertions for code that runs inside a rank. Catch2's are bound to one thread of one process;
-// these throw, which fails the rank, and spawn() or the launcher passes that on.
+// Assertions for code that runs inside a rank. Catch2's cannot be used there, because they belong
+// to one thread of one process. These throw, so the rank fails and its launcher reports that.
 #pragma once
 
 #include <concepts>
@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
+#include <utility>
 
 namespace test {
 
@@ -24,14 +26,23 @@ inline void expect(bool holds, const where& at = where::current()) {
   }
 }
 
+/// Compares two numbers by value. Neither is narrowed to the type of the other.
+template <class A, class B>
+bool are_equal_numbers(A a, B b) {
+  if constexpr (std::integral<A> && std::integral<B>) {
+    return std::cmp_equal(+a, +b);  // The plus promotes bool and char, which cmp_equal rejects.
+  } else {
+    return static_cast<long double>(a) == static_cast<long double>(b);
+  }
+}
+
 template <class A, class B>
 void expect_equal(const A& actual, const B& wanted, const where& at = where::current()) {
-  if (actual == static_cast<A>(wanted)) {
-    return;
-  }
-  if constexpr (std::is_arithmetic_v<A>) {
-    fail("got " + std::to_string(actual) + ", wanted " + std::to_string(wanted), at);
-  } else {
+  if constexpr (std::is_arithmetic_v<A> && std::is_arithmetic_v<B>) {
+    if (!are_equal_numbers(actual, wanted)) {
+      fail("got " + std::to_string(actual) + ", wanted " + std::to_string(wanted), at);
+    }
+  } else if (!(actual == wanted)) {
     fail("two values differ", at);
   }
 }
@@ -41,6 +52,7 @@ using phrases = std::initializer_list<std::string_view>;
 inline void expect_mentions(std::string_view message, phrases wanted,
                             const where& at = where::current()) {
   for (const std::string_view phrase : wanted) {
+    // NOLINTNEXTLINE(readability-container-contains)
     if (message.find(phrase) == std::string_view::npos) {
       fail("\"" + std::string(phrase) + "\" is not in: " + std::string(message), at);
     }

@@ -1,5 +1,5 @@
 # Runs the command after `--`, which must exit with an error and print something that matches
-# MESSAGE. With MOST_LINES, it may print no more than that.
+# MESSAGE. With MOST_LINES, it may print at most that many lines.
 # usage: cmake -D MESSAGE=regex [-D MOST_LINES=n] -P expect_failure.cmake -- command...
 
 math(EXPR last "${CMAKE_ARGC} - 1")

@@ -1,3 +1,4 @@
+// Lets a test read what a communicator logs.
 #pragma once
 
 #include <mutex>

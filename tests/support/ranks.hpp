@@ -1,4 +1,4 @@
-// Running ranks on shared memory from a test.
+// Runs ranks on shared memory from a test, and lets them share values with it.
 #pragma once
 
 #include <sys/mman.h>
@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 
+#include <hvcore/detail/os/memory.hpp>
 #include <hvcore/hvcore.hpp>
 
 #include "support/catch.hpp"
@@ -20,7 +21,7 @@ namespace test {
 using communicator = hvcore::communicator<hvcore::shm_backend>;
 using rank_body = std::function<void(communicator&)>;
 
-/// A job name that no other running test has.
+/// Returns a job name that no other running test has.
 inline std::string own_job() {
   return "test " + std::to_string(::getpid());
 }
@@ -31,7 +32,7 @@ inline void run_ranks(int size, const rank_body& body, const hvcore::config& set
   REQUIRE_NOTHROW(hvcore::spawn(size, body, {.ranks = kind, .settings = settings}));
 }
 
-/// A value that forked ranks share with each other and with the test.
+/// Holds a value that forked ranks share with each other and with the test.
 template <class T>
 class shared {
  public:
@@ -45,7 +46,7 @@ class shared {
   T* value_;
 };
 
-/// Fails if `holds()` does not come true in good time.
+/// Fails if `holds()` does not become true within 30 seconds.
 template <class Condition>
 void await(const Condition& holds, const where& at = where::current()) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);

@@ -1,3 +1,4 @@
+// Sets environment variables for the length of a scope.
 #pragma once
 
 #include <cstdlib>
@@ -10,7 +11,7 @@ namespace test {
 
 // NOLINTBEGIN(concurrency-mt-unsafe): tests set variables while they have one thread.
 
-/// Sets variables, and unsets them again.
+/// The destructor unsets the variables. It does not restore earlier values.
 class scoped_environment {
  public:
   scoped_environment(std::initializer_list<std::pair<const char*, std::string>> variables) {

@@ -1,3 +1,4 @@
+// Gives a test a temporary file or directory.
 #pragma once
 
 #include <unistd.h>
@@ -7,7 +8,8 @@
 
 namespace test {
 
-/// A path of its own in the temporary directory. Whatever is there goes with this object.
+/// Names a path in the temporary directory that no other process uses. The destructor removes
+/// whatever is at that path.
 class scratch_file {
  public:
   explicit scratch_file(const std::string& name)

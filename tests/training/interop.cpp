@@ -1,4 +1,4 @@
-// Views whose type is known at run time, and those of DLPack, Eigen and mdspan.
+// Tests views whose type is known at run time, and views of DLPack, Eigen and mdspan.
 
 #include <array>
 #include <cstdint>
@@ -17,7 +17,8 @@ using hvcore::view_of;
 
 namespace {
 
-/// The members of std::mdspan that matter, for two columns-first extents behind an offset.
+/// Imitates an mdspan with a layout that the standard library lacks: it is column-major and starts
+/// at an offset. std_mdspan.cpp tests the real std::mdspan.
 struct padded_span {
   using element_type = int;
   using reference = int&;

@@ -1,8 +1,10 @@
-// The gradient reducer, metrics and warm-up.
+// Tests the gradient reducer, the metric averages and the warm-up.
 
 #include <array>
 #include <cmath>
 #include <limits>
+#include <map>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -57,12 +59,14 @@ TEST_CASE("steps accumulate, and allow for unused, frozen and shared parameters"
                       {.passes_per_step = passes, .sharded = sharded});
     expect(gradients.gradient(0).data() == gradients.gradient(4).data() && table[3] == 0);
     for (int step = 1; step <= 3; ++step) {
-      add_to(gradients.gradient(1), 300);  // Left over, where it is not marked.
+      // Only rank 1 marks this gradient. The other ranks must contribute zeros instead.
+      add_to(gradients.gradient(1), 300);
       for (int pass = 0; pass < 2; ++pass) {
         for (const std::size_t index : {4, 0}) {
           add_to(gradients.gradient(index), rank);
           gradients.mark_ready(index);
-          std::this_thread::sleep_for(std::chrono::milliseconds(2));  // For a send that is early.
+          // A gradient that was sent too early would be reduced during this pause.
+          std::this_thread::sleep_for(std::chrono::milliseconds(2));
         }
         gradients.mark_ready(3);
       }
@@ -100,7 +104,8 @@ TEST_CASE("the global norm covers every type, and clips") {
       gradients.mark_ready(1);
       expect_equal(gradients.finish().value_or(0), 4 * each);
       expect_equal(gradients.gradient(0).view<float>()[gradients.shard(0).first], clipped);
-      expect_equal(float(gradients.gradient(1).view<hvcore::bfloat16>()[gradients.shard(1).first]),
+      expect_equal(static_cast<float>(
+                       gradients.gradient(1).view<hvcore::bfloat16>()[gradients.shard(1).first]),
                    clipped);
     }
   });
@@ -179,11 +184,11 @@ TEST_CASE("ranks need not agree on overlap") {
   run_ranks(2, [](communicator& comm) {
     std::vector<float> weight(100);
     reducer gradients(comm, {{"weight", tensor_view(weight)}}, {.overlap = comm.rank() == 0});
-    const std::uint64_t carried = comm.stats().tensors;
+    const std::uint64_t transferred = comm.stats().tensors;
     add_to(gradients.gradient(0), 2 * comm.rank());
     gradients.mark_ready(0);
     comm.barrier();
-    expect_equal(comm.stats().tensors, carried);
+    expect_equal(comm.stats().tensors, transferred);
     comm.barrier();
     expect_error<hvcore::usage_error>([&] { gradients.zero_gradients(); }, {"finish()"});
     gradients.step(descend);

@@ -1,4 +1,3 @@
-add_catch_program(unit_tests
-  config.cpp fusion.cpp half.cpp kernels.cpp launch.cpp layouts.cpp models.cpp negotiation.cpp
-  roll_call.cpp support.cpp tuning.cpp views.cpp)
-catch_discover_tests(unit_tests TEST_PREFIX unit. PROPERTIES TIMEOUT ${default_timeout})
+add_catch_program(unit_tests)
+target_compile_definitions(unit_tests PRIVATE HVCORE_TEST_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+add_catch_tests(unit_tests unit 1)

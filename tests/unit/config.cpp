@@ -1,7 +1,13 @@
+// Tests the table of settings, and how environment variables are read.
+
+#include <cctype>
+#include <fstream>
+#include <iterator>
 #include <string>
 #include <tuple>
 
 #include <hvcore/config.hpp>
+#include <hvcore/detail/settings/setting.hpp>
 
 #include "support/catch.hpp"
 #include "support/expect.hpp"
@@ -12,6 +18,17 @@ namespace {
 hvcore::config config_with(const char* name, const char* value) {
   const test::scoped_environment variables{{name, value}};
   return {};
+}
+
+/// Returns the contents of a file of the repository.
+std::string source_file(const char* path) {
+  std::ifstream file(std::string(HVCORE_TEST_SOURCE_DIR) + "/" + path);
+  REQUIRE(file.is_open());
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+bool mentions(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
 }
 
 }  // namespace
@@ -82,12 +99,71 @@ TEST_CASE("a field that is given does not read its variable") {
 }
 
 TEST_CASE("a setting out of range is named") {
-  const auto expect_refused = [](const hvcore::config& settings, const char* name) {
+  const auto expect_rejected = [](const hvcore::config& settings, const char* name) {
     const auto check = [&] { hvcore::detail::check(settings); };
     CHECK_NOTHROW(test::expect_error<hvcore::usage_error>(check, {name}));
   };
-  expect_refused({.chunk_size = 8}, "HVCORE_CHUNK_SIZE");
-  expect_refused({.cache_capacity = hvcore::max_cache_capacity + 1}, "HVCORE_CACHE_CAPACITY");
-  expect_refused({.max_pending = 0}, "HVCORE_MAX_PENDING");
-  expect_refused({.timeout = hvcore::seconds(-1)}, "HVCORE_TIMEOUT");
+  expect_rejected({.chunk_size = 8}, "HVCORE_CHUNK_SIZE");
+  expect_rejected({.cache_capacity = hvcore::max_cache_capacity + 1}, "HVCORE_CACHE_CAPACITY");
+  expect_rejected({.max_pending = 0}, "HVCORE_MAX_PENDING");
+  expect_rejected({.timeout = hvcore::seconds(-1)}, "HVCORE_TIMEOUT");
+}
+
+TEST_CASE("each setting has its documented default") {
+  const hvcore::config settings;
+  CHECK(settings.fusion_threshold == 128 << 20);
+  CHECK(settings.chunk_size == 0);
+  CHECK(!settings.autotune);
+  CHECK(settings.cache_capacity == 4096);
+  CHECK(settings.max_pending == 1'048'576);
+  CHECK(settings.stall_warning.count() == 60);
+  CHECK(settings.timeout.count() == 1800);
+  CHECK(settings.start_timeout.count() == 300);
+  CHECK(settings.background_thread);
+  CHECK(settings.background_delay.count() == 0.001);
+  CHECK(!settings.average_over_joined);
+  CHECK(settings.timeline.empty());
+  CHECK(settings.log_level == hvcore::log_level::warning);
+  CHECK_NOTHROW(hvcore::detail::check(settings));
+}
+
+TEST_CASE("each log level is read by its name") {
+  using enum hvcore::log_level;
+  CHECK(config_with("HVCORE_LOG_LEVEL", "info").log_level == info);
+  CHECK(config_with("HVCORE_LOG_LEVEL", "Warning").log_level == warning);
+  CHECK(config_with("HVCORE_LOG_LEVEL", "ERROR").log_level == error);
+  CHECK(config_with("HVCORE_LOG_LEVEL", "off").log_level == off);
+}
+
+TEST_CASE("each setting's variable is its name in capitals, and is not reported as misspelt") {
+  for (const hvcore::detail::setting& row : hvcore::detail::all_settings()) {
+    std::string expected = "HVCORE_";
+    for (const char letter : std::string_view(row.name)) {
+      expected += static_cast<char>(std::toupper(letter));
+    }
+    CHECK(row.variables.own == expected);
+
+    const test::scoped_environment spelt{{expected.c_str(), "1"}};
+    CHECK(hvcore::detail::unknown_variable().empty());
+    const std::string too_short = expected.substr(0, expected.size() - 1);
+    const test::scoped_environment misspelt{{too_short.c_str(), "1"}};
+    CHECK(hvcore::detail::unknown_variable() == too_short);
+  }
+}
+
+TEST_CASE("each setting is in the manual and in Python's type stubs") {
+  const std::string manual = source_file("docs/configuration.md");
+  const std::string stubs = source_file("python/hvcore/_core.pyi");
+  const std::size_t start = stubs.find("class Config:");
+  REQUIRE(start != std::string::npos);
+  const std::string config_stub = stubs.substr(start, stubs.find("\nclass ", start) - start);
+
+  for (const hvcore::detail::setting& row : hvcore::detail::all_settings()) {
+    const std::string name = row.name;
+    CAPTURE(name);
+    CHECK(mentions(manual, "\n| `" + name + "`"));
+    // Python sets the log level only through its variable.
+    const bool is_in_python = row.format.get_if<hvcore::detail::level_format>() == nullptr;
+    CHECK(mentions(config_stub, "\n    " + name + ": ") == is_in_python);
+  }
 }

@@ -2,8 +2,8 @@
 #include <span>
 #include <vector>
 
-#include <hvcore/negotiation/cache.hpp>
-#include <hvcore/negotiation/fusion.hpp>
+#include <hvcore/detail/negotiation/cache.hpp>
+#include <hvcore/detail/negotiation/fusion.hpp>
 
 #include "support/catch.hpp"
 

@@ -1,3 +1,5 @@
+// The conversions of float16 and bfloat16, against the definitions of their formats.
+
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -9,7 +11,7 @@
 
 namespace {
 
-/// The value of a bit pattern, from the definition of the format.
+/// Computes the value of a bit pattern from the definition of the format.
 template <class Half>
 double decoded(unsigned bits) {
   constexpr int fraction_bits = std::same_as<Half, hvcore::float16> ? 10 : 7;

@@ -1,16 +1,19 @@
-// Every instruction set that this processor has must give the bits of plain scalar code.
+// The CPU kernels must give the same bits as plain scalar code, on every instruction set that this
+// processor has.
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <numeric>
 #include <random>
 #include <vector>
 
-#include <hvcore/kernels/convert.hpp>
-#include <hvcore/kernels/line_copy.hpp>
-#include <hvcore/kernels/reduce.hpp>
+#include <hvcore/detail/kernels/cpu/convert.hpp>
+#include <hvcore/detail/kernels/cpu/line_copy.hpp>
+#include <hvcore/detail/kernels/cpu/quantise.hpp>
+#include <hvcore/detail/kernels/cpu/reduce.hpp>
 
 #include "support/catch.hpp"
 
@@ -21,12 +24,13 @@ using hvcore::detail::arithmetic_t;
 using hvcore::detail::instruction_set;
 
 std::vector<instruction_set> available_sets() {
+  // Each set in this list is supported by every processor that supports a later one.
   std::vector sets{instruction_set::portable, instruction_set::avx2, instruction_set::avx512};
-  std::erase_if(sets, [](auto set) { return set > hvcore::detail::best_instruction_set(); });
+  sets.erase(std::ranges::find(sets, hvcore::detail::best_instruction_set()) + 1, sets.end());
   return sets;
 }
 
-/// Elements at an odd address, with a guard byte on either side.
+/// An array of elements at an odd address, with a guard byte on either side.
 template <class T>
 class unaligned_array {
  public:
@@ -77,7 +81,7 @@ void check_reduction(const hvcore::reduce_rule& rule, std::size_t count) {
   unaligned_array<T> wanted(count);
   for (std::size_t i = 0; i < count; ++i) {
     const auto term = [&](std::size_t input) {
-      // Volatile, so that the product is rounded before it is added.
+      // The product is volatile so that it is rounded before it is added.
       const volatile auto scaled = static_cast<value>(static_cast<value>(inputs[input].get(i)) *
                                                       static_cast<value>(rule.prescale));
       return scaled;
@@ -101,7 +105,7 @@ void check_reduction(const hvcore::reduce_rule& rule, std::size_t count) {
 
 TEMPLATE_TEST_CASE("reductions match scalar code on every instruction set", "", float, double,
                    hvcore::float16, hvcore::bfloat16, std::int8_t, std::uint8_t, std::int16_t,
-                   std::uint32_t, std::int64_t, std::uint64_t) {
+                   std::uint16_t, std::int32_t, std::uint32_t, std::int64_t, std::uint64_t) {
   const std::size_t count = GENERATE(0, 1, 15, 64, 333, 33'333);
   for (const reduce_op op : {reduce_op::sum, reduce_op::min, reduce_op::max, reduce_op::product}) {
     check_reduction<TestType>({.op = op}, count);
@@ -109,6 +113,27 @@ TEMPLATE_TEST_CASE("reductions match scalar code on every instruction set", "", 
   if constexpr (hvcore::floating_element<TestType>) {
     check_reduction<TestType>({.divisor = 4}, count);
     check_reduction<TestType>({.divisor = 3, .prescale = 0.3, .postscale = 1.7}, count);
+  }
+}
+
+TEST_CASE("a sum or maximum of bool is an or, and a product or minimum is an and") {
+  const reduce_op op = GENERATE(reduce_op::sum, reduce_op::max, reduce_op::product, reduce_op::min);
+  constexpr std::size_t count = 203;
+  unaligned_array<bool> a(count);
+  unaligned_array<bool> b(count);
+  unaligned_array<bool> wanted(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    a.set(i, i % 2 == 0);
+    b.set(i, i % 3 == 0);
+    const bool is_or = op == reduce_op::sum || op == reduce_op::max;
+    wanted.set(i, is_or ? a.get(i) || b.get(i) : a.get(i) && b.get(i));
+  }
+  for (const instruction_set set : available_sets()) {
+    unaligned_array<bool> result(count);
+    const std::array<const std::byte*, 2> from{a.data(), b.data()};
+    const std::array to{result.data()};
+    hvcore::detail::reduce_with<bool>(set, {{.op = op}, from, to, count});
+    CHECK((result == wanted));
   }
 }
 
@@ -179,7 +204,7 @@ TEMPLATE_TEST_CASE("vector conversions match the scalar ones", "", hvcore::float
   unaligned_array<TestType> wanted(count);
   unaligned_array<float> wanted_back(count);
   for (std::size_t i = 0; i < count; ++i) {
-    // Few digits make ties; the exponents reach underflow and overflow.
+    // Values with few digits often round to a tie. The exponents reach underflow and overflow.
     const auto digits = static_cast<float>(static_cast<int>(random() % 8192) - 4096);
     wide.set(i, std::ldexp(digits, static_cast<int>(random() % 50) - 40));
     wanted.set(i, TestType(2 * wide.get(i)));
@@ -194,7 +219,7 @@ TEMPLATE_TEST_CASE("vector conversions match the scalar ones", "", hvcore::float
   }
 }
 
-TEST_CASE("lines are copied whatever the alignment, past the caches or not") {
+TEST_CASE("lines are copied whatever the alignment, with or without non-temporal stores") {
   const std::size_t offset = GENERATE(0, 1, 16);
   const auto when = GENERATE(hvcore::detail::reuse::soon, hvcore::detail::reuse::never);
   std::mt19937_64 random(3);
@@ -205,16 +230,58 @@ TEST_CASE("lines are copied whatever the alignment, past the caches or not") {
   CHECK(to.back() == std::byte{0});
 }
 
-TEST_CASE("a handover takes and leaves any numbers of bytes") {
+TEST_CASE("read_and_replace takes and leaves any numbers of bytes") {
   const std::size_t taken_size = GENERATE(0, 5, 64, 200);
   const std::size_t given_size = GENERATE(0, 7, 128, 250);
+  const auto when = GENERATE(hvcore::detail::reuse::soon, hvcore::detail::reuse::never);
   std::mt19937_64 random(2);
   auto shared = random_array<char>(256, random);
   auto given = random_array<char>(given_size, random);
   auto before = shared;
   unaligned_array<char> taken(taken_size);
-  hvcore::detail::hand_over(shared.data(), {taken.data(), taken_size}, {given.data(), given_size});
+  hvcore::detail::read_and_replace(shared.data(), {taken.data(), taken_size},
+                                   {given.data(), given_size}, when);
   CHECK(std::memcmp(taken.data(), before.data(), taken_size) == 0);
   CHECK(std::memcmp(shared.data(), given.data(), given_size) == 0);
   CHECK(taken.data()[taken_size] == std::byte{0x5a});
+}
+
+TEST_CASE("quantising loses at most 1/251 of a block's largest, alike on every instruction set") {
+  namespace detail = hvcore::detail;
+  using limits = std::numeric_limits<float>;
+  const float largest = GENERATE(0.0F, 1e-42F, limits::min(), 3e-36F, 0.7F, 126.0F, limits::max());
+  std::mt19937 random(1);
+  std::vector<float> values(2 * detail::quantised_block_length + 40);
+  for (float& each : values) {
+    each = std::uniform_real_distribution<float>(-1, 1)(random) * largest;
+  }
+  values[0] = largest;
+  values[1] = 0;
+  values[130] = limits::infinity();
+  values[170] = -limits::infinity();
+  values[200] = -limits::quiet_NaN();
+  values[250] = limits::signaling_NaN();
+
+  std::vector<std::vector<std::byte>> encodings;
+  for (const instruction_set set : available_sets()) {
+    std::vector<std::byte>& blocks = encodings.emplace_back(3 * detail::quantised_block_size);
+    detail::run_vectorised<detail::int8::quantise_kernel>(
+        set, detail::bytes_of(values.data(), values.size()), blocks.data());
+    REQUIRE(blocks == encodings.front());
+
+    unaligned_array<float> restored(values.size());
+    const std::byte* const first = blocks.data();
+    detail::run_vectorised<detail::int8::sum_kernel>(
+        set, std::span(&first, 1),
+        hvcore::mutable_bytes(restored.data(), values.size() * sizeof(float)));
+    CHECK(restored.get(1) == 0);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const float found = restored.get(i);
+      if (std::isfinite(values[i])) {
+        REQUIRE(std::abs(found - values[i]) <= std::max(largest / 251, limits::min() / 2));
+      } else {
+        REQUIRE((std::isnan(values[i]) ? std::isnan(found) : found == values[i]));
+      }
+    }
+  }
 }

@@ -1,4 +1,4 @@
-// Strided copies and overlap checks, against brute force on random views of one array.
+// Compares strided copies and overlap checks with brute force, on random views of one array.
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 #include <set>
 #include <vector>
 
-#include <hvcore/kernels/overlap.hpp>
-#include <hvcore/kernels/strided.hpp>
+#include <hvcore/detail/kernels/cpu/overlap.hpp>
+#include <hvcore/detail/kernels/cpu/strided.hpp>
 #include <hvcore/tensor_view.hpp>
 
 #include "support/catch.hpp"

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <hvcore/backend.hpp>
-#include <hvcore/negotiation/negotiator.hpp>
+#include <hvcore/detail/negotiation/negotiator.hpp>
 
 #include "support/catch.hpp"
 
@@ -167,7 +167,7 @@ class simulation {
     std::vector<const simulated_call*> calls;
     for (const round_outcome* outcome : outcomes) {
       const match& own = outcome->matches[index];
-      if (own.key != first.key || own.in_doubt != first.in_doubt) {
+      if (own.key != first.key || own.needs_resolution != first.needs_resolution) {
         return false;
       }
       if (own.local != nullptr) {
@@ -183,7 +183,7 @@ class simulation {
     disputes += disputed ? 1 : 0;
     return std::ssize(calls) == std::ranges::count_if(ranks_, runs_step) &&
            std::ranges::all_of(calls, belongs) &&
-           first.in_doubt == (disputed || calls.size() < ranks_.size());
+           first.needs_resolution == (disputed || calls.size() < ranks_.size());
   }
 
   std::mt19937 random_;

@@ -1,14 +1,11 @@
-#include <algorithm>
 #include <map>
-#include <memory>
 #include <random>
 #include <string>
 #include <vector>
 
-#include <hvcore/support/hash.hpp>
-#include <hvcore/support/hash_table.hpp>
-#include <hvcore/support/json.hpp>
-#include <hvcore/support/sort.hpp>
+#include <hvcore/detail/support/hash.hpp>
+#include <hvcore/detail/support/hash_table.hpp>
+#include <hvcore/detail/support/json.hpp>
 
 #include "support/catch.hpp"
 
@@ -41,34 +38,12 @@ TEST_CASE("the hash table behaves as a map, with keys that collide") {
   CHECK(table.size() == model.size());
 }
 
-TEST_CASE("the lean vector keeps and destroys its elements as it grows") {
-  const auto counted = std::make_shared<int>(7);
-  hvcore::detail::lean_vector<std::shared_ptr<int>> copies;
-  for (int i = 0; i < 100; ++i) {
-    copies.push_back(counted);
-  }
-  CHECK(counted.use_count() == 101);
-  copies.resize(10);
-  CHECK((counted.use_count() == 11 && *copies.back() == 7));
-  copies = {};
-  CHECK(counted.use_count() == 1);
-}
-
-TEST_CASE("sort_by sorts") {
-  std::vector<unsigned> values(GENERATE(0, 1, 2, 1000));
-  std::ranges::generate(values, [random = std::mt19937(1)]() mutable { return random() % 300; });
-  std::vector<unsigned> wanted = values;
-  std::ranges::sort(wanted);
-  hvcore::detail::sort_by(values.data(), values.size(), [](unsigned value) { return value; });
-  CHECK(values == wanted);
-}
-
 TEST_CASE("users' text cannot forge a log line") {
-  CHECK(hvcore::detail::in_quotes("a\nb\x1b[0m").str() == R"('a\x0ab\x1b[0m')");
+  CHECK(hvcore::detail::in_quotes("a\nb\x1b[0m") == R"('a\x0ab\x1b[0m')");
   CHECK(hvcore::detail::in_quotes(std::string(1000, 'x')).size() < 300);
 }
 
 TEST_CASE("lists of ranks are short") {
-  CHECK(hvcore::detail::rank_list(std::vector{3}).str() == "rank 3");
-  CHECK(hvcore::detail::rank_list(std::vector{0, 1, 2, 5, 7, 8}).str() == "ranks 0-2, 5, 7-8");
+  CHECK(hvcore::detail::rank_list(std::vector{3}) == "rank 3");
+  CHECK(hvcore::detail::rank_list(std::vector{0, 1, 2, 5, 7, 8}) == "ranks 0-2, 5, 7-8");
 }

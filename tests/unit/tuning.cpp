@@ -1,7 +1,7 @@
 #include <cmath>
 #include <random>
 
-#include <hvcore/negotiation/tuning.hpp>
+#include <hvcore/detail/negotiation/tuning.hpp>
 
 #include "support/catch.hpp"
 

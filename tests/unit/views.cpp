@@ -1,7 +1,11 @@
+// Element types, shapes, views, tensors and options, within one process.
+
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -23,6 +27,69 @@ static_assert(!std::is_constructible_v<tensor_view<const float>, std::vector<flo
 static_assert(std::is_constructible_v<tensor_view<float>, std::span<float>>);
 static_assert(!std::is_copy_constructible_v<hvcore::fusion_buffer<>>);
 static_assert(hvcore::element_of<long> == hvcore::element_of<long long>);
+static_assert(hvcore::element_of<char16_t> == hvcore::element_of<const std::uint16_t>);
+static_assert(hvcore::element_of<bool> != hvcore::element_of<std::uint8_t>);
+static_assert(hvcore::element_of<long double>.type == hvcore::element_type::opaque);
+
+namespace {
+
+/// Checks the row of `T` in the table of element types. `value` is its enumerator's number.
+template <class T>
+void check_element(int value, const std::string& name, bool is_floating, bool is_signed) {
+  CAPTURE(name);
+  const hvcore::element_type type = hvcore::element_of<T>.type;
+  const hvcore::detail::element_traits traits = hvcore::detail::traits_of(type);
+  CHECK(static_cast<int>(type) == value);
+  CHECK(to_string(hvcore::element_of<T>) == name);
+  CHECK(traits.size == sizeof(T));
+  CHECK(traits.is_floating == is_floating);
+  CHECK(traits.is_half == (is_floating && sizeof(T) == 2));
+  CHECK(traits.is_signed == is_signed);
+}
+
+}  // namespace
+
+TEST_CASE("element types keep their values, names and traits") {
+  static_assert(hvcore::detail::all_element_types.size() == 13,
+                "Add the new type here, to the kernels' tests and to the conformance suite");
+  check_element<std::int8_t>(0, "int8", false, true);
+  check_element<std::int16_t>(1, "int16", false, true);
+  check_element<std::int32_t>(2, "int32", false, true);
+  check_element<std::int64_t>(3, "int64", false, true);
+  check_element<std::uint8_t>(4, "uint8", false, false);
+  check_element<std::uint16_t>(5, "uint16", false, false);
+  check_element<std::uint32_t>(6, "uint32", false, false);
+  check_element<std::uint64_t>(7, "uint64", false, false);
+  check_element<hvcore::float16>(8, "float16", true, true);
+  check_element<hvcore::bfloat16>(9, "bfloat16", true, true);
+  check_element<float>(10, "float32", true, true);
+  check_element<double>(11, "float64", true, true);
+  check_element<bool>(12, "bool", false, false);
+  CHECK(static_cast<int>(hvcore::element_type::opaque) == 13);
+  CHECK(to_string(hvcore::element_of<std::array<int, 3>>) == "a type of 12 bytes");
+}
+
+TEST_CASE("a view of run-time type needs a type with a size") {
+  const auto type = static_cast<hvcore::element_type>(GENERATE(13, 255));
+  float value = 0;
+  expect_error<usage_error>([&] { return hvcore::any_view(&value, type, {1}); },
+                            {"does not say how large"});
+}
+
+TEST_CASE("each compression has the kernels of its own transfer type") {
+  using hvcore::compression;
+  const auto narrowed_one = [](hvcore::detail::compression_choice choice) {
+    const float one = 1;
+    std::uint16_t bits = 0;
+    choice.kernels()->for_float.narrow(reinterpret_cast<const std::byte*>(&one),
+                                       reinterpret_cast<std::byte*>(&bits), 1, 1);
+    return bits;
+  };
+  CHECK(narrowed_one(compression::float16) == 0x3c00);
+  CHECK(narrowed_one(compression::bfloat16) == 0x3f80);
+  CHECK(hvcore::detail::compression_choice(compression::none).kernels() == nullptr);
+  CHECK(to_string(static_cast<compression>(200)) == "unknown");
+}
 
 TEST_CASE("a view indexes in row-major order, whatever its strides") {
   std::array values{0, 1, 2, 3, 4, 5};
@@ -36,7 +103,7 @@ TEST_CASE("a view indexes in row-major order, whatever its strides") {
   CHECK(tensor_view(values.data(), {4, 0}).empty());
 }
 
-TEST_CASE("an impossible shape is refused") {
+TEST_CASE("an impossible shape is rejected") {
   float value = 0;
   CHECK(tensor_view(&value, std::vector<int>(hvcore::max_extents, 1)).size() == 1);
   expect_error<usage_error>(

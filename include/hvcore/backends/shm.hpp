@@ -1,188 +1,138 @@
+// The shared-memory backend, for ranks on one Linux host. It needs no library and no launcher.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include <hvcore/backend.hpp>
-#include <hvcore/backends/shm/agreement.hpp>
-#include <hvcore/backends/shm/exchange.hpp>
-#include <hvcore/backends/shm/group.hpp>
-#include <hvcore/backends/shm/movement.hpp>
-#include <hvcore/backends/shm/recruiter.hpp>
-#include <hvcore/backends/shm/reducer.hpp>
-#include <hvcore/support/function_ref.hpp>
-#include <hvcore/support/out_of_sight.hpp>
-#include <hvcore/support/owned.hpp>
+#include <hvcore/detail/bootstrap/shm_group.hpp>
+#include <hvcore/detail/recovery/spare_rank_source.hpp>
+#include <hvcore/detail/support/function_ref.hpp>
+#include <hvcore/detail/transport/transport.hpp>
+#include <hvcore/version.hpp>
 
 namespace hvcore {
 
-/// Ranks on one Linux host, through shared memory. Results are the same from run to run.
-/// The member functions are those of <hvcore/backend.hpp>, for the communicator to call.
+namespace detail::shm {
+class mapping_pool;
+class session;
+}  // namespace detail::shm
+
+/// Connects the processes or threads of one Linux host through shared memory. Each element is
+/// reduced in rank order, so results are the same on every rank and from run to run.
+///
+/// Construct one and pass it to a communicator, which connects it. Constructing a backend does not
+/// involve the other ranks. Its member functions are for the communicator to call, and
+/// <hvcore/backend.hpp> has their full contracts. The class is move-only.
 class shm_backend {
  public:
-  /// The group that mpirun, srun, torchrun or the HVCORE_RANK, HVCORE_SIZE and HVCORE_JOB variables
-  /// describe; a group of one if none does.
-  shm_backend() : shm_backend(detail::out_of_sight(detail::group_from_environment)) {}
+  /// Takes the group from the environment: from mpirun, srun or torchrun, or from HVCORE_RANK,
+  /// HVCORE_SIZE and HVCORE_JOB. If nothing describes a group, this rank forms a group of one.
+  /// Throws usage_error if the description is incomplete or the job spans several hosts.
+  shm_backend();
 
-  explicit shm_backend(shm_group group)
-      : shm_backend(std::move(group), detail::shm::mapping_pool::create()) {}
+  /// Makes this rank a member of `group`. Throws usage_error if the rank or the size is out of
+  /// range, or if a group of several ranks has no job name.
+  explicit shm_backend(shm_group group);
 
-  /// For spawn(), whose threads share a pool, and which may replace lost ranks.
+  /// This constructor is for spawn(). Ranks that are threads share one `pool`. If `spares` is not
+  /// null, it supplies replacements for lost ranks, and must outlive the backend.
   shm_backend(shm_group group, std::shared_ptr<detail::shm::mapping_pool> pool,
-              detail::shm::recruiter* spares = nullptr)
-      : group_(std::move(group)), pool_(std::move(pool)), recruiter_(spares) {
-    detail::out_of_sight([this] { detail::check(group_); });
+              detail::spare_rank_source* spares = nullptr);
+
+  shm_backend(shm_backend&& other) noexcept;
+  shm_backend& operator=(shm_backend&& other) noexcept;
+  ~shm_backend();
+
+  /// Finds the other ranks and maps the shared memory, ahead of connect(). It is for a caller that
+  /// has its own way to detect a lost rank: `check_health` is called during the wait, and should
+  /// throw if the wait cannot succeed.
+  void rendezvous(const watchdog& watch, detail::function_ref<void()> check_health);
+
+  /// Another name for rendezvous().
+  void form_team(const watchdog& watch, detail::function_ref<void()> check_health) {
+    rendezvous(watch, check_health);
   }
 
-  /// Meets the other ranks ahead of connect(). `check_health` throws if that has become hopeless.
-  [[gnu::cold]] void form_team(const watchdog& watch, detail::function_ref<void()> check_health) {
-    detail::shm::rendezvous meeting(group_.job, group_.rank, group_.size, watch, check_health);
-    team_ = detail::owned(new detail::shm::team(meeting, *pool_));
-  }
+  /// Holds the rendezvous, unless that has been done, and prepares for exchanges and transfers.
+  backend_properties connect(const backend_context& context);
 
-  [[gnu::cold]] backend_properties connect(const backend_context& context) {
-    watch_ = &context.watch;
-    if (!team_) {
-      form_team(context.watch, [] {});
-    }
-    team_->set_names(context.rank_names);
-    parts_ = detail::owned(new parts(*team_, context));
-    const auto ranks = static_cast<std::size_t>(group_.size);
-    return {.place = {.rank = group_.rank,
-                      .size = group_.size,
-                      .local_rank = group_.rank,
-                      .local_size = group_.size},
-            .crowded = team_->is_crowded(),
-            .chunk_size = parts_->line.piece_size(),
-            .pack_size = 4096,
-            // Every rank reads every inline payload whole.
-            .inline_size = std::max<std::size_t>(4096 / ranks, 256)};
-  }
+  /// Publishes this rank's control message for the next round of negotiation. It does not block.
+  void start_exchange(const_bytes message);
 
-  void start_exchange(const_bytes message) { parts_->control.start(message); }
-  exchange_result poll_exchange() { return parts_->control.poll(); }
-  [[nodiscard]] bool exchange_requested() const { return parts_->control.is_requested(); }
-  void idle(seconds limit) { parts_->control.idle(limit); }
-  void interrupt() { parts_->control.interrupt(); }
-  [[nodiscard]] std::vector<int> absent_ranks() const { return parts_->control.absent(); }
+  /// Returns the messages of all ranks, in rank order, or none if some have yet to arrive.
+  exchange_result poll_exchange();
 
-  void check_peers() { team_->check_none_failed(); }
+  /// Returns whether another rank has started the next exchange.
+  [[nodiscard]] bool exchange_requested() const;
 
-  void set_chunk_size(std::size_t size) { parts_->line.set_chunk_size(size); }
+  /// Sleeps until there is news of an exchange, for at most `limit`. Throws if a rank is lost.
+  void idle(seconds limit);
 
-  void broadcast(mutable_bytes data, int root) { detail::shm::broadcast(parts_->line, data, root); }
+  /// Ends the current idle(), or else the next. Any thread may call it.
+  void interrupt();
 
-  /// Also serves allgather: a piece that has one reader moves faster than one that all read.
+  /// Returns the ranks that have not started the current exchange.
+  [[nodiscard]] std::vector<int> absent_ranks() const;
+
+  /// Throws if another rank has died or failed. Any thread may call it, and it does not block.
+  void check_peers();
+
+  /// Sets how many bytes a rank passes to each other rank in one step of a transfer.
+  void set_chunk_size(std::size_t size);
+
+  /// Copies the root's `data` to every rank.
+  void broadcast(mutable_bytes data, int root);
+
+  /// Sends `sends[r]` to each rank r and fills `receives[r]` from it. An allgather goes through
+  /// this too, because memory that one rank reads moves faster than memory that all ranks read.
   void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
-                std::size_t largest) {
-    detail::shm::alltoall(parts_->line, sends, receives, largest);
-  }
+                std::size_t largest);
 
-  void allreduce(const reduction& how, std::span<const segment> segments) {
-    parts_->sums.allreduce(how, segments);
-  }
+  /// Reduces the `segments` across all ranks, straight from the tensors.
+  void allreduce(const reduction& how, std::span<const segment> segments);
 
-  void reducescatter(const reduction& how, std::span<const const_bytes> shards, std::byte* output) {
-    parts_->sums.reducescatter(how, shards, output);
-  }
+  /// Reduces every rank's `shards[r]` into the `output` of rank r.
+  void reducescatter(const reduction& how, std::span<const const_bytes> shards, std::byte* output);
 
-  [[gnu::cold]] shared_block allocate(std::size_t size) {
-    const auto check_health = [this] { team_->check_all_present(); };
-    detail::shm::rendezvous meeting(next_job(0), group_.rank, group_.size, *watch_, check_health);
-    const detail::shm::region shared =
-        make_region(meeting, size, *pool_, [](const detail::file_descriptor&, std::byte*) {});
-    shared.memory->advise(MADV_HUGEPAGE);
-    shared_block block{.memory = {shared.memory, shared.part(group_.rank)}};
-    for (int rank = 0; rank < group_.size; ++rank) {
-      block.peer_offsets.push_back(shared.part(rank) - shared.part(group_.rank));
-    }
-    return block;
-  }
+  /// Allocates `size` bytes for each rank, which all ranks map, so that reductions in them are
+  /// zero-copy. Every rank must call it. Throws resource_error if the memory cannot be had.
+  shared_block allocate(std::size_t size);
 
-  [[gnu::cold]] shm_backend split(std::span<const int> members) {
-    const std::string job = next_job(members.empty() ? 0 : members.front());
-    if (members.empty()) {
-      return shm_backend(shm_group{});
-    }
-    shm_backend part(
-        {detail::index_of(group_.rank, members), static_cast<int>(members.size()), job}, pool_);
-    part.form_team(*watch_, [this] { team_->check_all_present(); });
-    return part;
-  }
+  /// Returns a backend for the subgroup of `members`. Every rank must call it.
+  shm_backend split(std::span<const int> members);
 
-  void leave(const failure* notice) {
-    parts_->control.withdraw();
-    team_->leave(notice);
-  }
+  /// Tells the other ranks that this one is gone. Those that wait for it throw `*cause`, or a
+  /// peer_error if `cause` is null.
+  void leave(const failure* cause);
 
-  vote_result agree(bool vote, const shrink_options& /*options*/, const watchdog& watch) {
-    return agreement_.decide(*team_, vote, watch);
-  }
+  /// After leave(), decides with the other survivors who is left and whether all voted yes. Throws
+  /// timeout_error on a rank that came too late. The options do not matter here, because ranks on
+  /// one host cannot be partitioned and so need no quorum.
+  vote_result agree(bool vote, const shrink_options& options, const watchdog& watch);
 
-  shm_backend regroup(const watchdog& watch) {
-    const std::vector<int> members = agreement_.members(*team_);
-    const std::uint64_t job = detail::hasher(team_->state(0).token).add(agreement_.round()).value();
-    const int size = static_cast<int>(members.size()) + recruit(members, job);
-    shm_backend next({detail::index_of(group_.rank, members), size, detail::concat({job}).str()},
-                     pool_, recruiter_);
-    next.form_team(watch, [this] {
-      agreement_.check_members(*team_);
-      if (recruiter_ != nullptr) {
-        recruiter_->check_newcomers();
-      }
-    });
-    return next;
-  }
+  /// Returns a backend for the survivors of the last agree(), followed by any replacements.
+  shm_backend regroup(const watchdog& watch);
 
  private:
-  struct parts {
-    parts(detail::shm::team& ranks, const backend_context& context)
-        : control(ranks), line(ranks, context.watch, context.settings.chunk_size), sums(line) {}
+  friend struct detail::launcher_indices<shm_backend>;
 
-    detail::shm::exchange control;
-    detail::shm::pipeline line;
-    detail::shm::reducer sums;
-  };
-
-  /// Returns how many newcomers will meet the `members` under `job`.
-  int recruit(const std::vector<int>& members, std::uint64_t job) {
-    if (recruiter_ == nullptr) {
-      return 0;
-    }
-    detail::lean_vector<pid_t> lost;
-    for (int rank = 0; rank < group_.size; ++rank) {
-      // One that has let go of its communicator may have finished, and be saving the result.
-      if (!std::binary_search(members.data(), members.data() + members.size(), rank) &&
-          !team_->state(rank).retired.load()) {
-        lost.push_back(team_->state(rank).pid);
-      }
-    }
-    const int newcomers = recruiter_->muster(lost);
-    if (group_.rank == members.front()) {
-      recruiter_->invite(job, static_cast<int>(members.size()));
-    }
-    return newcomers;
-  }
-
-  /// A job name that the ranks led by `leader` arrive at together, and nobody else does.
-  std::string next_job(int leader) {
-    return detail::concat({team_->state(0).token, "/", ++meetings_, "/", leader}).str();
-  }
-
-  shm_group group_;
-  std::shared_ptr<detail::shm::mapping_pool> pool_;
-  detail::shm::recruiter* recruiter_;
-  detail::shm::agreement agreement_;
-  const watchdog* watch_ = nullptr;
-  std::uint64_t meetings_ = 0;
-  detail::owned<detail::shm::team> team_;
-  detail::owned<parts> parts_;
+  std::unique_ptr<detail::shm::session> session_;
 };
 
+template <>
+struct detail::launcher_indices<shm_backend> {
+  static std::vector<int> of(const shm_backend& backend);
+};
+
+#if defined(HVCORE_SEPARATE_COMPILATION)
+extern template class detail::transport_for<shm_backend>;
+#endif
+
 }  // namespace hvcore
+
+#if !defined(HVCORE_SEPARATE_COMPILATION)
+#include <hvcore/detail/impl/shm_backend.hpp>
+#endif

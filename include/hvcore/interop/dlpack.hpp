@@ -1,9 +1,8 @@
-// Tensors from and for any framework, through DLPack 0.6 or later.
+// Exchanges tensors with any framework through DLPack 0.6 or later, without copying their elements.
 #pragma once
 
 #include <dlpack/dlpack.h>
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -12,58 +11,40 @@
 #include <utility>
 #include <vector>
 
+#include <hvcore/detail/interop/dlpack_types.hpp>
 #include <hvcore/tensor.hpp>
 
 namespace hvcore {
 namespace detail::dlpack {
 
-struct type_name {
-  element_type type;
-  std::uint8_t code;
-  std::uint8_t bits;
-};
+// kDLBool is not checked, because DLPack has it only from version 0.8 on.
+static_assert(int_code == kDLInt && uint_code == kDLUInt && float_code == kDLFloat &&
+              opaque_code == kDLOpaqueHandle && bfloat_code == kDLBfloat);
 
-inline constexpr std::uint8_t bool_code = 6;  // kDLBool, from version 0.8 on.
-
-inline constexpr std::array<type_name, 13> types{{
-    {element_type::int8, kDLInt, 8},
-    {element_type::int16, kDLInt, 16},
-    {element_type::int32, kDLInt, 32},
-    {element_type::int64, kDLInt, 64},
-    {element_type::uint8, kDLUInt, 8},
-    {element_type::uint16, kDLUInt, 16},
-    {element_type::uint32, kDLUInt, 32},
-    {element_type::uint64, kDLUInt, 64},
-    {element_type::float16, kDLFloat, 16},
-    {element_type::bfloat16, kDLBfloat, 16},
-    {element_type::float32, kDLFloat, 32},
-    {element_type::float64, kDLFloat, 64},
-    {element_type::boolean, bool_code, 8},
-}};
-
+/// Returns the element type that `given` describes. Throws usage_error if hvcore has none.
 inline element_type type_of(DLDataType given) {
-  for (const type_name& each : types) {
-    if (each.code == given.code && each.bits == given.bits && given.lanes == 1) {
-      return each.type;
-    }
+  if (const element_type type = element_type_of(given); is_reducible(type)) {
+    return type;
   }
   constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   raise<usage_error>(
       {"the DLPack type ",
-       given.code < kinds.size() ? text(kinds[given.code])
+       given.code < kinds.size() ? std::string(kinds[given.code])
                                  : concat({"of code ", int{given.code}, " and width "}),
-       int{given.bits}, given.lanes != 1 ? concat({" in ", int{given.lanes}, " lanes"}) : text(),
+       int{given.bits},
+       given.lanes != 1 ? concat({" in ", int{given.lanes}, " lanes"}) : std::string(),
        " is not supported"});
 }
 
+/// Returns the DLPack type of `element`. Throws usage_error if the element is opaque.
 inline DLDataType type_for(element_info element) {
-  const auto* const found = std::ranges::find(types, element.type, &type_name::type);
-  if (found == types.end()) {
+  if (!is_reducible(element.type)) {
     raise<usage_error>({"DLPack has no name for ", to_string(element)});
   }
-  return {found->code, found->bits, 1};
+  return data_type_of<DLDataType>(element.type);
 }
 
+/// Whether `device` is a CUDA GPU. Throws usage_error if it is neither that nor the CPU.
 inline bool is_on_gpu(DLDevice device) {
   const auto type = static_cast<int>(device.device_type);
   if (type != kDLCPU && type != kDLCUDAHost && type != kDLCUDA && type != kDLCUDAManaged) {
@@ -72,7 +53,7 @@ inline bool is_on_gpu(DLDevice device) {
   return type == kDLCUDA || type == kDLCUDAManaged;
 }
 
-/// Owns what an exported tensor points to.
+/// Owns an exported DLPack tensor and everything that it points to.
 template <class Managed>
 struct exported {
   Managed managed{};
@@ -83,8 +64,8 @@ struct exported {
 
 }  // namespace detail::dlpack
 
-/// It refers to the producer's memory, and does not call the deleter. Throws usage_error for a type
-/// or device that hvcore does not have.
+/// Returns a view of a DLPack tensor. The view refers to the producer's memory, which the caller
+/// must keep alive. Throws usage_error if hvcore does not support the tensor's type or device.
 inline any_view view_of(const DLTensor& tensor) {
   if (tensor.ndim < 0 || (tensor.ndim != 0 && tensor.shape == nullptr)) {
     detail::raise<usage_error>({"a DLPack tensor of ", tensor.ndim, " dimensions has no shape"});
@@ -97,13 +78,16 @@ inline any_view view_of(const DLTensor& tensor) {
           detail::dlpack::is_on_gpu(tensor.device)};
 }
 
+/// Returns a view of `tensor.dl_tensor`. The caller keeps ownership, and still has to call the
+/// deleter.
 inline any_view view_of(const DLManagedTensor& tensor) {
   return view_of(tensor.dl_tensor);
 }
 
 #if defined(DLPACK_MAJOR_VERSION)
 
-/// Also for a tensor that is read-only.
+/// Returns a read-only view of `tensor.dl_tensor`, even if the tensor is flagged read-only. Throws
+/// usage_error if its major version of DLPack is not the one that the program was built with.
 inline any_const_view const_view_of(const DLManagedTensorVersioned& tensor) {
   if (tensor.version.major != DLPACK_MAJOR_VERSION) {
     detail::raise<usage_error>({"the tensor is of DLPack ", tensor.version.major, ".",
@@ -113,6 +97,8 @@ inline any_const_view const_view_of(const DLManagedTensorVersioned& tensor) {
   return view_of(tensor.dl_tensor);
 }
 
+/// Returns a writable view of `tensor.dl_tensor`. Throws usage_error where const_view_of() does,
+/// and also if the tensor is flagged read-only.
 inline any_view view_of(const DLManagedTensorVersioned& tensor) {
   static_cast<void>(const_view_of(tensor));
   if ((tensor.flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0) {
@@ -124,8 +110,9 @@ inline any_view view_of(const DLManagedTensorVersioned& tensor) {
 
 #endif
 
-/// Hands a result over, as a DLManagedTensor or a DLManagedTensorVersioned. The receiver calls its
-/// deleter. `gpu` is the communicator's device(), for a tensor that lies there.
+/// Moves `values` into a new `Managed`, which is DLManagedTensor or DLManagedTensorVersioned. The
+/// receiver must call its deleter. For a tensor in GPU memory, pass the communicator's device() as
+/// `gpu`. Throws usage_error if the elements are opaque.
 template <class Managed>
 [[nodiscard]] Managed* to_dlpack(any_tensor&& values, int gpu = 0) {
   using owner = detail::dlpack::exported<Managed>;

@@ -1,4 +1,4 @@
-// Views of Eigen's matrices, arrays, maps and blocks, and the way back.
+// Converts Eigen's matrices, arrays, maps and blocks to views, and views to Eigen maps.
 #pragma once
 
 #include <Eigen/Core>
@@ -18,7 +18,7 @@ void as_dense(const Eigen::DenseBase<Derived>&);
 template <class T>
 concept eigen_dense = requires(T& dense) { detail::as_dense(dense); };
 
-/// `To` if `T` is `From`, and otherwise `T`. Both keep any const.
+/// `To` if `T` is `From`, and `T` otherwise. A const on `T` is kept.
 template <class T, class From, class To>
 using replaced_t = std::conditional_t<std::same_as<std::remove_const_t<T>, From>,
                                       std::conditional_t<std::is_const_v<T>, const To, To>, T>;
@@ -31,7 +31,9 @@ using to_eigen_t = replaced_t<replaced_t<T, float16, Eigen::half>, bfloat16, Eig
 
 }  // namespace detail
 
-/// A vector has one extent, and anything else has rows and columns, however it is stored.
+/// Returns a view of the memory of a dense Eigen object, which must outlive the view. An object
+/// that is a vector at compile time has one extent. Any other has the extents `{rows, columns}`,
+/// whatever its storage order. Eigen's half types become float16 and bfloat16.
 template <detail::eigen_dense Dense>
 auto view_of(Dense&& dense) {
   using plain = std::remove_cvref_t<Dense>;
@@ -50,7 +52,9 @@ auto view_of(Dense&& dense) {
   }
 }
 
-/// An Eigen::Map of a view with at most two extents. With one, it is a column.
+/// Returns a row-major Eigen::Map of the elements of `view`. A view with one extent becomes a
+/// column. Throws usage_error if the view has more than two extents, if the elements of a row are
+/// not adjacent, or if its first stride is negative.
 template <class T>
 auto to_eigen(const tensor_view<T>& view) {
   using element = detail::to_eigen_t<T>;

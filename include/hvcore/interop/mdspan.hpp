@@ -1,4 +1,5 @@
-// Views of std::mdspan, and of anything like it: Kokkos's, or cuda::std::mdspan.
+// Converts std::mdspan to a view, and also Kokkos's mdspan and cuda::std::mdspan. It includes none
+// of their headers, so it works in C++20.
 #pragma once
 
 #include <array>
@@ -10,6 +11,7 @@
 
 namespace hvcore {
 
+/// A type with the interface of std::mdspan.
 template <class Span>
 concept mdspan_like = requires(const Span& span) {
   typename Span::element_type;
@@ -20,7 +22,8 @@ concept mdspan_like = requires(const Span& span) {
   span.mapping();
 };
 
-/// Throws usage_error if the layout has no strides.
+/// Returns a view of the elements of `span`, with the same extents and strides. For GPU memory,
+/// write `view_of<cuda_space>(span)`. Throws usage_error if the span's layout is not strided.
 template <class Space = host_space, mdspan_like Span>
 tensor_view<typename Span::element_type, Space> view_of(const Span& span) {
   using element = typename Span::element_type;

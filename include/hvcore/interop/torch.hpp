@@ -1,4 +1,5 @@
-// Data-parallel training with LibTorch. docs/torch.md explains it.
+// Includes everything for data-parallel training with LibTorch, PyTorch's C++ API. See
+// docs/torch.md.
 #pragma once
 
 #include <hvcore/backends/any.hpp>

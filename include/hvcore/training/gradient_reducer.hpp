@@ -1,11 +1,10 @@
+// Data-parallel training for any framework: reduces a model's gradients over all ranks while the
+// backward pass is still running. docs/training.md shows a training loop.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <concepts>
 #include <cstddef>
-#include <functional>
-#include <map>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -13,106 +12,135 @@
 #include <utility>
 #include <vector>
 
-#include <hvcore/platform/cpu_set.hpp>
-#include <hvcore/training/arithmetic.hpp>
+#include <hvcore/detail/os/cpu_set.hpp>
+#include <hvcore/detail/support/floating_point.hpp>
+#include <hvcore/detail/training/arithmetic.hpp>
+#include <hvcore/detail/training/gradient_table.hpp>
 #include <hvcore/training/parameters.hpp>
 
 namespace hvcore {
 
-/// All but `stream` and `overlap` must be the same on every rank.
+/// The options of a gradient_reducer. All but `stream` and `overlap` must be equal on all ranks.
 struct reducer_options {
-  /// Before the names of its calls. Without one, ranks make their reducers in the same order.
+  /// The prefix of the names of the reducer's calls. If it is empty, a name is generated, and all
+  /// ranks must then construct their reducers in the same order.
   std::string name{};
 
-  reduce_op op = reduce_op::average;  ///< Or sum, or adasum.
-  double prescale = 1;
-  double postscale = 1;
-  detail::compression_choice compression{};  ///< A `hvcore::compression`.
+  /// How the ranks' gradients are combined: `average`, `sum` or `adasum`.
+  reduce_op op = reduce_op::average;
 
-  /// A gradient is sent when it has been marked this often. With 0 it may be marked any number of
-  /// times, and is sent by finish().
+  /// Each rank's gradients are multiplied by this before the reduction.
+  double prescale = 1;
+
+  /// The reduced gradients are multiplied by this.
+  double postscale = 1;
+
+  /// The `hvcore::compression` with which gradients are transferred.
+  detail::compression_choice compression{};
+
+  /// The number of backward passes whose gradients add up in one step. A gradient is complete when
+  /// it has been marked this often. With 0 it may be marked any number of times, and is not sent
+  /// before finish().
   std::size_t passes_per_step = 1;
 
-  /// The reduced gradients are scaled down so that the 2-norm of all together is at most this.
+  /// If this is set, the reduced gradients are scaled down so that the 2-norm of all of them
+  /// together is at most this. A norm that is not finite causes no scaling.
   std::optional<double> max_norm{};
 
-  /// Each rank gets the reduced gradient of its own shard of every parameter, and updates that.
+  /// Whether each rank gets the reduced gradient of only its own shard of every parameter, and
+  /// updates only that shard. The optimizer must then work element by element.
   bool sharded = false;
 
-  /// The one that produces the gradients and updates the values, on a GPU.
+  /// On a GPU, the stream that produces the gradients and updates the values.
   cuda_stream stream = nullptr;
 
-  /// Whether a gradient is sent when it is ready, and not by finish(). By default it is, unless
-  /// that would only take turns with the backward pass: on the CPU of one host, bound to one core.
+  /// Whether a gradient is sent as soon as it is complete, instead of by finish(). The default is
+  /// to do so, except where the reduction could only interrupt the backward pass: when the
+  /// gradients are in host memory, all ranks are on one host, and this rank is bound to one core.
   std::optional<bool> overlap{};
 };
 
-/// Keeps a model's gradients in a fusion buffer, and reduces each as soon as it is ready.
-/// Parameters go by their place in the list. Several threads may call mark_ready() at once, and one
-/// at a time anything else. The communicator and the values must outlive it.
+/// Keeps a model's gradients in a fusion buffer, and reduces each as soon as it is complete.
+///
+/// In each step, the caller writes to gradient(), calls mark_ready(), and then calls step().
+/// A parameter is identified by its index in the list that the constructor was given, and an index
+/// outside that list throws usage_error. Every rank must call the functions that are described as
+/// collective, which throw what the communicator's calls throw.
+///
+/// Several threads may call mark_ready() at once. Any other function needs exclusive use of the
+/// reducer. The communicator and the parameters' values must outlive the reducer.
 template <class Backend, class Space = typename communicator<Backend>::space>
 class gradient_reducer {
  public:
-  /// Collective. Every rank gets rank 0's values, and gradients of zero.
+  /// Gives every rank the values of rank 0, and gradients of zero. It is collective.
+  /// Throws mismatch_error if the ranks' parameters or options differ, and usage_error if an option
+  /// is invalid or a parameter that is not frozen cannot be trained.
   gradient_reducer(communicator<Backend>& comm, std::vector<parameter> parameters,
                    reducer_options options = {})
       : comm_(comm),
-        parameters_(std::move(parameters)),
         options_(std::move(options)),
         arithmetic_(comm, options_.stream),
-        originals_(detail::find_originals(parameters_)),
-        slots_(parameters_.size()),
-        users_(parameters_.size() + 2) {
+        table_(std::move(parameters)),
+        rank_counts_(size() + 2) {
     options_.name = options_.name.empty() ? comm.unique_name("model") : options_.name;
     options_.overlap = options_.overlap.value_or(gains_by_overlap());
     check_arguments();
     detail::check_all_have(comm, options_.name, std::vector{describe_options()});
-    broadcast_parameters(comm, parameters_, {.name = options_.name, .stream = options_.stream});
+    broadcast_parameters(comm, table_.parameters(),
+                         {.name = options_.name, .stream = options_.stream});
     allocate_gradients();
   }
 
-  [[nodiscard]] std::size_t size() const { return parameters_.size(); }
+  /// Returns the number of parameters, including frozen and shared ones.
+  [[nodiscard]] std::size_t size() const { return table_.parameters().size(); }
+
+  /// Returns the options, with `name` and `overlap` filled in.
   [[nodiscard]] const reducer_options& options() const { return options_; }
+
+  /// Returns the fusion buffer that holds the gradients.
   [[nodiscard]] const fusion_buffer<Space>& buffer() const { return buffer_; }
 
-  /// Contiguous, with the value's type and extents. Leave it alone from its last mark of a step
-  /// until finish().
+  /// Returns a parameter's gradient, which is contiguous and has the value's type and extents. Do
+  /// not read or write it between its last mark of a step and finish().
+  /// Throws usage_error if the parameter is frozen.
   [[nodiscard]] const any_view& gradient(std::size_t index) const {
-    return slot_of(index).gradient;
+    return table_.entry(index).buffered;
   }
 
-  /// This pass has written the gradient, or added to it. A shared one is sent when each of its
-  /// parameters has been marked. For a frozen parameter it does nothing.
+  /// Reports that a backward pass has written gradient(index), or added to it. A gradient that
+  /// several parameters share is complete when all of them have been marked. Marking a frozen
+  /// parameter does nothing. Throws usage_error after `passes_per_step` marks in one step.
   void mark_ready(std::size_t index) {
-    check_index(index);
-    if (!parameters_[index].frozen) {
+    if (!table_.is_frozen(index)) {
       mark(index, gradient(index));
     }
   }
 
-  /// For a gradient that lies in the caller's memory in this step, laid out as gradient() is. It is
-  /// reduced and clipped there, which is quicker than copying it. The memory must last until
-  /// step(), discard() or zero_gradients() returns, or else outlive the reducer.
+  /// Marks a gradient that lies in the caller's memory during this step. It is reduced and clipped
+  /// there, which is quicker than copying it. The memory must stay valid until step(), discard() or
+  /// zero_gradients() returns, or else outlive the reducer.
+  ///
+  /// Throws usage_error if `elsewhere` is neither laid out like gradient(index) nor its flat form,
+  /// if it overlaps another such gradient, or if an earlier mark of this step gave other memory.
   void mark_ready(std::size_t index, const any_view& elsewhere) {
-    check_index(index);
-    if (!parameters_[index].frozen) {
-      check_can_stand_in(index, elsewhere);
-      mark(index, gradient(index).rebind(elsewhere.data(), gradient(index).extents()));
+    if (!table_.is_frozen(index)) {
+      mark(index, table_.as_external_gradient(index, elsewhere));
     }
   }
 
-  /// Where finish() has left the reduced gradient: in what this rank gave to mark_ready(), if it
-  /// gave anything, and otherwise in gradient().
-  [[nodiscard]] const any_view& result(std::size_t index) const { return slot_of(index).present; }
-
-  /// In this step, on this rank.
-  [[nodiscard]] bool is_marked(std::size_t index) const {
-    check_index(index);
-    return slots_[originals_[index]].all_marks != 0;
+  /// Returns the reduced gradient after finish(). It lies in the memory that this rank gave to
+  /// mark_ready(), if it gave any, and otherwise in gradient().
+  [[nodiscard]] const any_view& result(std::size_t index) const {
+    return table_.entry(index).current;
   }
 
-  /// Collective. Ends the step: sends what has not been sent, as zeros if it was never marked,
-  /// waits and clips. With `max_norm`, returns the norm before clipping.
+  /// Returns whether this rank has marked the parameter's gradient in the current step.
+  [[nodiscard]] bool is_marked(std::size_t index) const { return table_.is_marked(index); }
+
+  /// Ends the step: sends the remaining gradients, waits for all reductions, and clips. A gradient
+  /// that this rank has not marked counts as zeros. It is collective.
+  /// Returns the norm before clipping if `max_norm` is set. Throws mismatch_error if another rank
+  /// calls discard() instead.
   std::optional<double> finish() {
     end_step(outcome::finished);
     norm_ = options_.max_norm ? std::optional(clip(*options_.max_norm)) : std::nullopt;
@@ -120,28 +148,31 @@ class gradient_reducer {
     return norm_;
   }
 
-  /// Collective. Ends the step without a result, and zeroes the gradients.
+  /// Ends the step without a result, and zeroes the gradients. It is collective.
+  /// Throws mismatch_error if another rank calls finish() instead.
   void discard() {
     end_step(outcome::discarded);
     zero_gradients();
   }
 
-  /// Whether any rank marked it in the step that finish() ended. If none did, skip its update.
+  /// Returns whether any rank marked the parameter's gradient in the step that finish() has ended.
+  /// If no rank did, the caller should skip the parameter's update.
   [[nodiscard]] bool was_used(std::size_t index) const {
-    check_index(index);
-    return users_[originals_[index]] != 0;
+    return rank_counts_[table_.original_of(index)] != 0;
   }
 
-  /// The elements that this rank updates, in row-major order: all, unless `sharded`.
+  /// Returns the range of a parameter's elements that this rank updates, counted in row-major
+  /// order. Unless `sharded` is set, that is all of them.
   [[nodiscard]] row_range shard(std::size_t index) const {
     const std::size_t count = gradient(index).size();
     return options_.sharded ? shard_rows(count, comm_.rank(), comm_.size()) : row_range{0, count};
   }
 
-  /// Collective. If `sharded`, gives every rank the values that the others have updated.
+  /// If `sharded` is set, gives every rank the shards of the values that the other ranks have
+  /// updated. It is collective.
   void gather_values() {
     is_finished_ = false;
-    for (const std::size_t index : trained_) {
+    for (const std::size_t index : table_.trained()) {
       if (was_used(index)) {
         start_gathering(index);
       }
@@ -149,7 +180,8 @@ class gradient_reducer {
     wait();
   }
 
-  /// Between steps.
+  /// Zeroes the gradients in the fusion buffer, and forgets all marks. Call it between steps.
+  /// Throws usage_error if a gradient is complete and its step has not ended.
   void zero_gradients() {
     if (has_complete_gradient_ || !requests_.empty()) {
       detail::raise<usage_error>(
@@ -157,21 +189,24 @@ class gradient_reducer {
     }
     is_finished_ = false;
     arithmetic_.zero({buffer_.data(), buffer_.used()});
-    forget_marks();
-    for (slot& each : slots_) {
-      each.present = each.gradient;
+    table_.forget_marks();
+    for (const std::size_t index : table_.trained()) {
+      table_.entry(index).current = gradient(index);
     }
   }
 
-  /// A whole step: finish() unless it has just been called, `update(index, value, gradient)` once
-  /// for each distinct parameter that was used, gather_values() and zero_gradients(). If `sharded`,
-  /// the views are of the flat shard.
+  /// Takes a whole step, and returns what finish() returns. It is collective.
+  ///
+  /// It calls finish(), unless the caller has just done so. Then it calls
+  /// `update(index, value, gradient)` for each parameter that any rank used, and only once for
+  /// parameters that are shared. If `sharded` is set, both views are flat and cover this rank's
+  /// shard. Last, it does what gather_values() and zero_gradients() do.
   template <std::invocable<std::size_t, const any_view&, const any_view&> Update>
   std::optional<double> step(Update update) {
     const std::optional<double> norm = is_finished_ ? norm_ : finish();
-    for (const std::size_t index : trained_) {
+    for (const std::size_t index : table_.trained()) {
       if (was_used(index)) {
-        update(index, own(parameters_[index].value, index), own(result(index), index));
+        update(index, own_part(value_of(index), index), own_part(result(index), index));
         start_gathering(index);
       }
     }
@@ -183,17 +218,9 @@ class gradient_reducer {
  private:
   enum class outcome : bool { finished, discarded };
 
-  /// All but `marks` belongs to the first of the parameters that are shared.
-  struct slot {
-    std::size_t marks = 0;
-    std::size_t all_marks = 0;
-    std::size_t sharers = 0;
-    bool is_sent = false;
-    any_view gradient;
-    any_view present;  ///< Where the gradient lies in this step.
-    call_name gradient_name;
-    call_name value_name;
-  };
+  [[nodiscard]] const any_view& value_of(std::size_t index) const {
+    return table_.parameters()[index].value;
+  }
 
   [[nodiscard]] bool gains_by_overlap() const {
     return detail::is_device_space<Space> || comm_.local_size() != comm_.size() ||
@@ -205,170 +232,91 @@ class gradient_reducer {
     if (op != reduce_op::average && op != reduce_op::sum && op != reduce_op::adasum) {
       detail::raise<usage_error>({"gradients take average, sum or adasum, not ", to_string(op)});
     }
-    if (const double limit = options_.max_norm.value_or(1); std::isnan(limit) || limit <= 0) {
+    if (const double limit = options_.max_norm.value_or(1); detail::is_nan(limit) || limit <= 0) {
       detail::raise<usage_error>({"max_norm is ", limit, "; expected more than 0"});
     }
-    for (const parameter& each : parameters_) {
+    for (const parameter& each : table_.parameters()) {
       if (!each.frozen) {
-        check_trainable(each);
+        detail::check_trainable(each, detail::is_device_space<Space>, options_.sharded);
       }
     }
   }
 
-  void check_trainable(const parameter& each) const {
-    if (!detail::is_floating(each.value.element().type)) {
-      detail::refuse_parameter(each,
-                               {"holds ", to_string(each.value.element()), ", and is not frozen"});
-    }
-    if (each.value.on_device() != detail::is_device_space<Space>) {
-      detail::refuse_parameter(each, {"is in ", detail::space_name(each.value.on_device()),
-                                      ", but the gradients are in ",
-                                      detail::space_name(detail::is_device_space<Space>)});
-    }
-    if (options_.sharded && !each.value.is_contiguous()) {
-      detail::refuse_parameter(each, {"is not contiguous, so it cannot be sharded"});
-    }
-  }
-
-  /// Those that the calls themselves would not compare.
+  /// Describes the options that must agree, but that negotiation would not compare.
   [[nodiscard]] std::string describe_options() const {
     return detail::concat({"max_norm ", options_.max_norm.value_or(0),
-                           options_.sharded ? " and shards" : " and no shards"})
-        .str();
+                           options_.sharded ? " and shards" : " and no shards"});
   }
 
   void allocate_gradients() {
     std::size_t bytes = 0;
-    for (std::size_t index = 0; index < size(); ++index) {
-      if (++slots_[originals_[index]].sharers == 1 && !parameters_[index].frozen) {
-        trained_.push_back(index);
-        bytes += fusion_buffer<Space>::bytes_for(parameters_[index].value);
-      }
+    for (const std::size_t index : table_.trained()) {
+      bytes += fusion_buffer<Space>::bytes_for(value_of(index));
     }
     buffer_ = comm_.template make_fusion_buffer<Space>(bytes, {.name = options_.name + " buffer"});
-    for (const std::size_t index : trained_) {
-      slot& each = slots_[index];
-      each.gradient = buffer_.allocate_like(parameters_[index].value);
-      each.present = each.gradient;
-      each.gradient_name = options_.name + " gradient/" + parameters_[index].name;
-      each.value_name = options_.name + " value/" + parameters_[index].name;
+    for (const std::size_t index : table_.trained()) {
+      const parameter& owner = table_.parameters()[index];
+      detail::gradient_entry& entry = table_.entry(index);
+      entry.buffered = buffer_.allocate_like(owner.value);
+      entry.current = entry.buffered;
+      entry.gradient_name = options_.name + " gradient/" + owner.name;
+      entry.value_name = options_.name + " value/" + owner.name;
     }
   }
 
-  void check_index(std::size_t index) const {
-    if (index >= size()) {
-      detail::raise<usage_error>({"there is no parameter ", index, " among ", size()});
-    }
-  }
-
-  [[nodiscard]] const slot& slot_of(std::size_t index) const {
-    check_index(index);
-    if (parameters_[index].frozen) {
-      detail::refuse_parameter(parameters_[index], {"is frozen, and has no gradient"});
-    }
-    return slots_[originals_[index]];
-  }
-
-  void check_can_stand_in(std::size_t index, const any_view& given) const {
-    const any_view& wanted = gradient(index);
-    const bool fits =
-        given.element().type == wanted.element().type && given.on_device() == wanted.on_device() &&
-        given.is_contiguous() &&
-        (given.extents() == wanted.extents() || given.extents() == flat(wanted).extents());
-    if (!fits || (given.data() == nullptr && !given.empty())) {
-      detail::refuse_parameter(
-          parameters_[index],
-          {"needs a contiguous gradient of ", wanted.size(), " ", to_string(wanted.element()),
-           " in ", detail::space_name(wanted.on_device()), ", with its own extents or flat"});
-    }
-  }
-
-  /// Memory that two gradients shared would be reduced twice.
-  void record_lent(std::size_t index, const any_view& given) {
-    const auto* const first = static_cast<const std::byte*>(given.data());
-    const std::byte* const end = first + given.size_bytes();
-    const auto next = lent_.upper_bound(first);
-    if (next != lent_.end() && std::less<const void*>()(result(next->second).data(), end)) {
-      detail::refuse_parameter(parameters_[index],
-                               {"has a gradient that overlaps that of ",
-                                detail::in_quotes(parameters_[next->second].name)});
-    }
-    lent_.emplace(end, index);
-  }
-
-  void mark(std::size_t index, const any_view& present) {
+  void mark(std::size_t index, const any_view& place) {
     const std::lock_guard lock(mutex_);
     is_finished_ = false;
-    const std::size_t passes = options_.passes_per_step;
-    if (passes != 0 && slots_[index].marks == passes) {
-      detail::refuse_parameter(parameters_[index],
-                               {"got a gradient in more than ", passes,
-                                " backward pass(es) of one step, which is passes_per_step"});
-    }
-    slot& shared = slots_[originals_[index]];
-    if (shared.all_marks != 0 && shared.present.data() != present.data()) {
-      detail::refuse_parameter(parameters_[index], {"has gradients in two places in one step"});
-    }
-    if (shared.all_marks == 0 && present.data() != shared.gradient.data() && !present.empty()) {
-      record_lent(index, present);
-    }
-    ++slots_[index].marks;
-    shared.present = present;
-    if (++shared.all_marks == passes * shared.sharers) {
+    if (table_.mark(index, place, options_.passes_per_step)) {
       has_complete_gradient_ = true;
       if (options_.overlap.value_or(false)) {
-        send(originals_[index]);
+        send(index);
       }
     }
   }
 
-  static any_view flat(const any_view& whole) { return whole.rebind(whole.data(), whole.size()); }
-
-  [[nodiscard]] any_view own(const any_view& whole, std::size_t index) const {
+  /// Returns this rank's shard of a parameter's value or gradient, or all of it without `sharded`.
+  [[nodiscard]] any_view own_part(const any_view& whole, std::size_t index) const {
     const row_range part = shard(index);
     std::byte* const first =
         static_cast<std::byte*>(whole.data()) + part.first * whole.element().size;
     return options_.sharded ? whole.rebind(first, part.count) : whole;
   }
 
-  void forget_marks() {
-    for (slot& each : slots_) {
-      each.marks = each.all_marks = 0;
-      each.is_sent = false;
-    }
-    lent_.clear();
-  }
-
   void send_the_rest(outcome own) {
-    for (const std::size_t index : trained_) {
-      users_[index] = is_marked(index) ? 1 : 0;
-      // An exception that leads to discard() may have taken the caller's memory with it.
-      if (!is_marked(index) || (own == outcome::discarded && !slots_[index].is_sent)) {
-        slots_[index].present = gradient(index);
+    for (const std::size_t index : table_.trained()) {
+      detail::gradient_entry& entry = table_.entry(index);
+      rank_counts_[index] = is_marked(index) ? 1 : 0;
+      // discard() sends zeros in place of an external gradient, because the exception that led to
+      // it may have freed the caller's memory.
+      if (!is_marked(index) || (own == outcome::discarded && !entry.is_sent)) {
+        entry.current = entry.buffered;
         arithmetic_.zero(
-            {static_cast<std::byte*>(gradient(index).data()), gradient(index).size_bytes()});
+            {static_cast<std::byte*>(entry.buffered.data()), entry.buffered.size_bytes()});
       }
-      if (!slots_[index].is_sent) {
+      if (!entry.is_sent) {
         send(index);
       }
     }
   }
 
+  /// Completes all reductions of the step. A discarded step needs that too, since other ranks may
+  /// already have sent gradients.
   void end_step(outcome own) {
     has_complete_gradient_ = false;
     try {
       send_the_rest(own);
     } catch (...) {
-      forget_marks();
+      table_.forget_marks();
       throw;
     }
-    forget_marks();
-    float& finishers = users_[size()];
-    float& discarders = users_[size() + 1];
+    table_.forget_marks();
+    float& finishers = rank_counts_[size()];
+    float& discarders = rank_counts_[size() + 1];
     finishers = own == outcome::finished ? 1 : 0;
     discarders = 1 - finishers;
     requests_.push_back(
-        comm_.allreduce_async(tensor_view(users_), {.name = options_.name + " users"}));
+        comm_.allreduce_async(tensor_view(rank_counts_), {.name = options_.name + " users"}));
     wait();
     if (finishers != 0 && discarders != 0) {
       detail::raise<mismatch_error>(
@@ -378,26 +326,27 @@ class gradient_reducer {
   }
 
   void send(std::size_t index) {
-    slot& ready = slots_[index];
+    detail::gradient_entry& entry = table_.entry(index);
     const reducer_options& how = options_;
-    // Only allreduce compresses, and Adasum's coefficients are those of a whole tensor.
-    const bool scatters =
-        how.sharded && how.compression == compression::none && how.op != reduce_op::adasum;
-    requests_.push_back(
-        scatters
-            ? comm_.reducescatter_async(
-                  flat(ready.present), own(ready.present, index),
-                  {ready.gradient_name, how.op, how.prescale, how.postscale, how.stream})
-            : comm_.allreduce_async(ready.present, {ready.gradient_name, how.op, how.prescale,
-                                                    how.postscale, how.compression, how.stream}));
-    ready.is_sent = true;
+    // A shard needs only a reducescatter. But only allreduce can compress, and Adasum computes its
+    // coefficients over a whole tensor.
+    if (how.sharded && how.compression == compression::none && how.op != reduce_op::adasum) {
+      requests_.push_back(comm_.reducescatter_async(
+          detail::flattened(entry.current), own_part(entry.current, index),
+          {entry.gradient_name, how.op, how.prescale, how.postscale, how.stream}));
+    } else {
+      requests_.push_back(comm_.allreduce_async(
+          entry.current,
+          {entry.gradient_name, how.op, how.prescale, how.postscale, how.compression, how.stream}));
+    }
+    entry.is_sent = true;
   }
 
   void start_gathering(std::size_t index) {
     if (options_.sharded) {
-      const any_view& value = parameters_[index].value;
-      requests_.push_back(comm_.allgather_async(own(value, index), flat(value),
-                                                {slots_[index].value_name, options_.stream}));
+      const any_view& value = value_of(index);
+      requests_.push_back(comm_.allgather_async(own_part(value, index), detail::flattened(value),
+                                                {table_.entry(index).value_name, options_.stream}));
     }
   }
 
@@ -411,39 +360,42 @@ class gradient_reducer {
     requests_.clear();
   }
 
+  /// Scales the reduced gradients down to `max_norm`, and returns their norm before that.
   double clip(double max_norm) {
     std::vector<any_view> parts;
-    parts.reserve(trained_.size());
-    for (const std::size_t index : trained_) {
-      parts.push_back(own(result(index), index));
+    parts.reserve(table_.trained().size());
+    for (const std::size_t index : table_.trained()) {
+      parts.push_back(own_part(result(index), index));
     }
     double squared = arithmetic_.squared_norm(parts);
     if (options_.sharded) {
       comm_.allreduce(tensor_view(&squared, {}), {.name = options_.name + " norm"});
     }
     const double norm = std::sqrt(squared);
-    if (norm > max_norm && std::isfinite(norm)) {
+    if (norm > max_norm && detail::is_finite(norm)) {
       arithmetic_.scale(parts, max_norm / norm);
     }
     return norm;
   }
 
   communicator<Backend>& comm_;
-  std::vector<parameter> parameters_;
   reducer_options options_;
   typename detail::arithmetic_in<Space>::type arithmetic_;
-  std::vector<std::size_t> originals_;
-  std::vector<std::size_t> trained_;  // Originals that are not frozen.
   fusion_buffer<Space> buffer_;
 
-  std::mutex mutex_;  // Between calls of mark_ready().
-  std::vector<slot> slots_;
-  std::map<const std::byte*, std::size_t> lent_;  // Whose gradient ends where, outside `buffer_`.
-  bool has_complete_gradient_ = false;            // In this step; it may have been sent.
-  bool is_finished_ = false;
-  std::optional<double> norm_;
-  std::vector<float> users_;       // How many ranks marked each, finished and discarded.
-  std::vector<request> requests_;  // Last, so that they end before the memory they use.
+  std::mutex mutex_;  // Serializes concurrent calls of mark_ready().
+  detail::gradient_table table_;
+  bool has_complete_gradient_ =
+      false;                    // A gradient of this step is complete, and may be in flight.
+  bool is_finished_ = false;    // finish() has run, and step() has not used its result.
+  std::optional<double> norm_;  // The result of that finish().
+
+  // For each parameter, the number of ranks that marked it in the last step. Two more elements
+  // count the ranks that finished the step, and those that discarded it.
+  std::vector<float> rank_counts_;
+
+  // The requests come last, so that they are destroyed before the memory that they use.
+  std::vector<request> requests_;
 };
 
 }  // namespace hvcore

@@ -1,3 +1,4 @@
+// Averages metrics, such as an epoch's loss, over steps and ranks.
 #pragma once
 
 #include <cmath>
@@ -8,16 +9,19 @@
 #include <utility>
 
 #include <hvcore/communicator.hpp>
+#include <hvcore/detail/support/floating_point.hpp>
+#include <hvcore/detail/support/record.hpp>
 
 namespace hvcore {
 
-/// Weighted means over steps and ranks, such as an epoch's loss. For one thread at a time.
+/// Accumulates a weighted mean for each named metric. Only one thread at a time may use the object.
 class metric_averages {
  public:
-  /// `weight` is usually the number of samples that `value` is the mean of. With none, `value` does
-  /// not count, even if it is NaN.
+  /// Adds a value to a metric, without communicating. `weight` is usually the number of samples of
+  /// which `value` is the mean. A value with a weight of 0 is ignored, even if it is NaN. Throws
+  /// usage_error if the weight is negative or not finite.
   void add(std::string_view name, double value, double weight = 1) {
-    if (!std::isfinite(weight) || weight < 0) {
+    if (!detail::is_finite(weight) || weight < 0) {
       detail::raise<usage_error>({"the weight of the metric ", detail::in_quotes(name), " is ",
                                   weight, "; expected a finite number from 0"});
     }
@@ -26,17 +30,18 @@ class metric_averages {
     }
   }
 
-  /// Collective. Returns the mean of each metric that any rank has added, and starts afresh.
+  /// Returns the mean, over all ranks, of each metric that any rank has added, and clears the
+  /// metrics. Every rank must call it, but the ranks may have added different metrics.
   template <class Backend>
   std::map<std::string, double> reduce(communicator<Backend>& comm,
                                        const call_options& options = {}) {
-    detail::text own;
+    std::string own;
     for (const auto& [name, sums] : totals_) {
       detail::write_text(own, name);
       detail::write_value(own, sums);
     }
     std::map<std::string, total> all;
-    for (const std::string& record : comm.allgather_bytes(own.str(), {.name = options.name})) {
+    for (const std::string& record : comm.allgather_bytes(own, {.name = options.name})) {
       for (detail::record_reader reader(record); !reader.empty();) {
         const std::string name(reader.read_text());
         all[name] += reader.read_value<total>();

@@ -1,7 +1,11 @@
+// The loop of an elastic job: it runs the training function, and after the loss of a rank it
+// shrinks the communicator, restores the last commit and runs the function again.
 #pragma once
 
 #include <concepts>
+#include <cstdint>
 #include <functional>
+#include <iterator>
 #include <limits>
 #include <optional>
 #include <string>
@@ -9,32 +13,46 @@
 #include <utility>
 
 #include <hvcore/communicator.hpp>
+#include <hvcore/detail/support/function_ref.hpp>
+#include <hvcore/detail/support/record.hpp>
 #include <hvcore/training/elastic_state.hpp>
 
 namespace hvcore {
 
+/// Describes a reset, which is one recovery from lost ranks, to `elastic_options::on_resize`.
 struct resize_event {
+  /// The number of ranks before the reset.
   int previous_size = 0;
+
+  /// The number of ranks after the reset, including replacements.
   int size = 0;
-  int resets = 0;       ///< That the job has been through.
-  std::string cause{};  ///< The error that led to the last.
+
+  /// The number of resets that the job has been through, including this one.
+  int resets = 0;
+
+  /// The message of the error that led to this reset.
+  std::string cause{};
 };
 
+/// The options of run_elastic(). They should be equal on all ranks.
 struct elastic_options {
-  /// With fewer ranks than this, the job fails.
+  /// The job fails if it has fewer ranks than this, at its start or after a loss.
   int min_size = 1;
 
-  /// One more reset than this fails the job.
+  /// The most times that the job recovers. The next loss makes it fail.
   int max_resets = std::numeric_limits<int>::max();
 
-  /// Called on every rank after a reset, replacements too, once the state has been restored.
+  /// A function that is called after each reset, once the state has been restored. Every rank calls
+  /// it, including replacement ranks.
   std::function<void(const resize_event&)> on_resize{};
 
+  /// The options with which the communicator is shrunk.
   shrink_options shrink{};
 };
 
 namespace detail {
 
+/// The part of run_elastic() that does not depend on the training function's type.
 template <class Backend>
 class elastic_run {
  public:
@@ -59,60 +77,103 @@ class elastic_run {
   }
 
  private:
+  static constexpr const char* deadlock_reason =
+      "no rank was lost, and the job keeps failing without progress";
+
+  /// A stall is a reset in which no rank was lost. Either a rank was held up and has come back, or
+  /// the program has a deadlock, which would recur.
+  struct stall_history {
+    /// Notes a stall at which the job had made `commits`, and returns whether it is a deadlock. A
+    /// program may commit the restored step again in each attempt, so a few commits prove nothing.
+    bool is_deadlock(std::uint64_t commits) {
+      constexpr std::uint64_t real_progress = 10;
+      constexpr std::uint64_t most_in_a_row = 3;
+      const std::uint64_t progress = commits - std::exchange(commits_at_last, commits);
+      in_a_row = progress >= real_progress ? 1 : in_a_row + 1;
+      return in_a_row > (progress == 0 ? 1 : most_in_a_row);
+    }
+
+    std::uint64_t commits_at_last = 0;
+    std::uint64_t in_a_row = 0;
+  };
+
   void attempt(function_ref<void()> train) {
     state_.sync(comm_);
     share_event();
+    check_not_deadlocked();
     if (event_.resets != 0 && options_.on_resize) {
       options_.on_resize(event_);
     }
     train();
     state_.flush();
-    // A rank whose last call failed still needs the others.
+    // The last call may have succeeded here and failed on another rank. No rank may leave before
+    // all have finished, because that rank would need the others to recover.
     comm_.barrier({.name = "hvcore.elastic.end"});
   }
 
-  /// Replacements have not seen what happened, but rank 0 is a survivor if any is.
+  /// Gives every rank the history of the job, which a replacement rank has not seen. Rank 0 knows
+  /// it, because replacements come after the survivors in the new communicator.
   void share_event() {
-    text own;
+    std::string own;
     write_value(own, event_.size);
     write_value(own, event_.resets);
     write_text(own, event_.cause);
-    const std::string first = comm_.broadcast_bytes(own.str(), {.name = "hvcore.elastic.event"});
+    write_value(own, stalls_);
+    const std::string first = comm_.broadcast_bytes(own, {.name = "hvcore.elastic.event"});
     record_reader record(first);
     event_.previous_size = record.read_value<int>();
     event_.resets = record.read_value<int>();
     event_.cause = record.read_text();
     event_.size = comm_.size();
+    stalls_ = record.read_value<stall_history>();
   }
 
-  /// While an error is being handled. Throws that again, saying why, if the job cannot go on.
+  /// The ranks have just synced, so they have the same count of commits and reach the same verdict.
+  void check_not_deadlocked() {
+    const std::optional<failure> cause = std::exchange(unjudged_stall_, {});
+    if (!cause || !stalls_.is_deadlock(state_.commit_count())) {
+      return;
+    }
+    is_deadlocked_ = true;
+    try {
+      // A rank that had yet to reach the verdict would take this one for lost, and go on.
+      comm_.barrier({.name = "hvcore.elastic.deadlock"});
+    } catch (const peer_error&) {  // NOLINT(bugprone-empty-catch): that rank has given up first.
+    }
+    give_up(*cause, {deadlock_reason});
+  }
+
+  [[noreturn]] void give_up(failure cause, text_pieces why) {
+    cause.what += concat({" (not going on: ", concat(why), ")"});
+    comm_.shutdown(cause.what);
+    cause.raise();
+  }
+
+  /// Recovers from the exception that is being handled. If the job cannot go on, it throws that
+  /// error again, and adds the reason where the backend could have shrunk.
   void recover() {
     if constexpr (shrinking_backend<Backend>) {
-      if (comm_.can_shrink()) {
+      if (comm_.can_shrink() && !is_deadlocked_) {
         return reset(failure::current());
       }
     }
     throw;
   }
 
-  void reset(failure cause) {
-    const auto give_up = [&](text_pieces why) {
-      cause.what += concat({" (not going on: ", concat(why), ")"});
-      comm_.shutdown(cause.what);
-      cause.raise();
-    };
+  void reset(const failure& cause) {
     if (event_.resets >= options_.max_resets) {
-      give_up({"max_resets is ", options_.max_resets});
+      give_up(cause, {"max_resets is ", options_.max_resets});
     }
     const int before = comm_.size();
     comm_ = comm_.shrink(options_.shrink);
     if (comm_.size() < options_.min_size) {
-      give_up({comm_.size(), " ranks are left, and min_size is ", options_.min_size});
+      give_up(cause, {comm_.size(), " ranks are left, and min_size is ", options_.min_size});
     }
-    // Ranks that are all there and wait for each other would do so again.
-    if (cause.kind == failure::category::timeout && std::ssize(comm_.parent_ranks()) == before) {
-      give_up({"no rank was lost"});
+    const bool is_stall = std::ssize(comm_.parent_ranks()) == before;
+    if (is_stall && unjudged_stall_) {
+      give_up(cause, {deadlock_reason});  // The ranks cannot even sync.
     }
+    unjudged_stall_ = is_stall ? std::optional(cause) : std::nullopt;
     ++event_.resets;
     event_.cause = cause.what;
     if (comm_.rank() == 0) {
@@ -125,13 +186,23 @@ class elastic_run {
   elastic_state& state_;
   const elastic_options& options_;
   resize_event event_;
+  stall_history stalls_;
+  std::optional<failure> unjudged_stall_;  // The cause of the last reset, if that was a stall.
+  bool is_deadlocked_ = false;
 };
 
 }  // namespace detail
 
-/// Syncs `state`, calls `train(comm)` and returns its result. If a rank is lost, it replaces `comm`
-/// by that of the survivors and starts again from their newest commit. Any other error propagates,
-/// as does a loss on a backend that cannot shrink.
+/// Calls `state.sync(comm)` and then `train(comm)`, and returns the result of `train`. Every rank
+/// must call it.
+///
+/// It recovers from a peer_error and from a timeout_error. To do so, it replaces `comm` by a
+/// communicator of the survivors, restores their newest commit, and calls `train` again. So `train`
+/// must create whatever depends on the communicator, such as fusion buffers and subgroups.
+///
+/// Any other exception propagates. So does the error of a loss if the backend cannot shrink, or if
+/// the loss exceeds a limit in `options`. So does an error in which no rank is lost, if it
+/// recurs without progress. docs/elastic.md has the exact rule.
 template <class Backend, std::invocable<communicator<Backend>&> Train>
 auto run_elastic(communicator<Backend>& comm, elastic_state& state, Train&& train,
                  const elastic_options& options = {}) {

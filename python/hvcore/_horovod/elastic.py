@@ -1,4 +1,4 @@
-"""Training that goes on, from its last commit, when ranks are lost."""
+"""Elastic training, which goes on from its last commit (checkpoint) when ranks are lost."""
 
 import copy
 import functools
@@ -11,7 +11,10 @@ from .world import shrink_world, size, world
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Horovod raises this when hosts are added. hvcore adds none, so only scripts do."""
+    """Makes `run` call the training function again, without restoring the state.
+
+    Horovod raises this when hosts are added. hvcore never adds hosts, so only a script raises it.
+    """
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__()
@@ -19,41 +22,53 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class State:
-    """What is saved at a commit, and restored and shared after a loss."""
+    """The base class of training state that is saved at a commit, and restored after a loss.
+
+    A subclass implements `save`, `restore` and `sync`.
+    """
 
     def __init__(self) -> None:
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Adds functions to call after each change of the set of ranks."""
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
+        """Calls `reset` and then the callbacks. `run` calls this after each recovery."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def commit(self) -> None:
+        """Saves the state, so that training can return to this point."""
         self.save()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
-        """Does nothing: a job shrinks when a collective fails, and never grows."""
+        """Does nothing, because a job only shrinks, and does so when a collective fails."""
 
     def save(self) -> None:
+        """Keeps a copy of the state in memory."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Overwrites the state with the saved copy."""
         raise NotImplementedError
 
     def sync(self) -> None:
+        """Gives every rank the state of rank 0. Every rank must call this."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Called after the number of ranks has changed."""
+        """Lets a subclass adapt to a new number of ranks. It does nothing by default."""
 
 
 class ObjectState(State):
-    """Keeps its keyword arguments as attributes, and saves deep copies of them."""
+    """State that consists of its keyword arguments, which become attributes.
+
+    A commit saves deep copies of them.
+    """
 
     def __init__(self, **values: Any) -> None:
         super().__init__()
@@ -83,6 +98,7 @@ Result = TypeVar("Result")
 
 
 def _recover(state: State, cause: Exception) -> None:
+    """Shrinks the world and restores the state, or raises `cause` if the job cannot go on."""
     before = size()
     if not world().can_shrink():
         raise cause
@@ -90,9 +106,9 @@ def _recover(state: State, cause: Exception) -> None:
         try:
             shrink_world(str(cause))
             break
-        except PeerError:  # One more was lost meanwhile.
+        except PeerError:  # Another rank was lost during the recovery.
             continue
-    if size() == before:  # Ranks that are all there would only fail again.
+    if size() == before:  # No rank was lost, so the failure would only recur.
         raise cause
     state.restore()
 
@@ -100,7 +116,11 @@ def _recover(state: State, cause: Exception) -> None:
 def run(
     func: Callable[Concatenate[AnyState, Arguments], Result],
 ) -> Callable[Concatenate[AnyState, Arguments], Result]:
-    """Syncs the state and calls `func`; after a loss, does so again among the survivors."""
+    """Decorates a training function, whose first argument is a `State`, so that it survives losses.
+
+    The result syncs the state and calls `func`. If a rank is lost, the survivors restore their last
+    commit, sync again and call `func` again. Every rank must call the result.
+    """
 
     @functools.wraps(func)
     def wrapper(state: AnyState, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -112,7 +132,8 @@ def run(
                 if not skip_sync:
                     state.sync()
                 result = func(state, *args, **kwargs)
-                world().barrier(name="elastic.end")  # A rank whose last call failed needs the rest.
+                # The last call may have failed on another rank, which needs this one to recover.
+                world().barrier(name="elastic.end")
                 return result
             except (PeerError, CollectiveTimeoutError) as cause:
                 _recover(state, cause)

@@ -1,4 +1,4 @@
-"""Collectives on pickled objects."""
+"""Collectives on Python objects, which are pickled for the transfer."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
+    """Returns the `obj` of the rank whose global rank is `root_rank`."""
     comm, root = process_set.communicator(), process_set.place_of(root_rank)
     own = cloudpickle.dumps(obj) if comm.rank == root else b""
     data = comm.broadcast_bytes(own, root=root, name=call_name("broadcast_object", name))
@@ -23,6 +24,7 @@ def broadcast_object(
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
+    """Returns a list of every rank's `obj`, in rank order."""
     comm = process_set.communicator()
     gathered = comm.allgather_bytes(
         cloudpickle.dumps(obj), name=call_name("allgather_object", name)

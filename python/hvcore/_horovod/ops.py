@@ -1,4 +1,4 @@
-"""Horovod's reduction codes and naming."""
+"""Translates Horovod's reduction codes and call names to hvcore's."""
 
 import warnings
 
@@ -18,6 +18,7 @@ _BY_CODE = {
 
 
 def chosen_op(op: int | None, average: bool | None = None) -> int:
+    """Returns the reduction code that `op` or the deprecated `average` asks for."""
     if average is None:
         return Average if op is None else op
     if op is not None:
@@ -27,11 +28,12 @@ def chosen_op(op: int | None, average: bool | None = None) -> int:
 
 
 def reduce_op(op: int) -> ReduceOp:
+    """Returns hvcore's reduction for one of Horovod's codes."""
     if op not in _BY_CODE:
         raise UsageError(f"op is {op!r}; expected Average, Sum, Adasum, Min, Max or Product")
     return _BY_CODE[op]
 
 
 def call_name(collective: str, name: str | None) -> str:
-    """Each collective has names of its own."""
+    """Prefixes a name with its collective, so that different collectives may use the same name."""
     return f"{collective}.{name}" if name else ""

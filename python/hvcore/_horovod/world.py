@@ -1,4 +1,4 @@
-"""The one communicator of a Horovod script, and its process sets."""
+"""The world, which is the global communicator of a Horovod script, and its process sets."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _NOT_INITIALIZED = "hvcore has not been initialized; call hvd.init()"
 
 
 def _world_ranks_of(mpi_comm: Any) -> list[int]:
+    """Returns the ranks in MPI_COMM_WORLD of the members of an mpi4py communicator."""
     mpi = sys.modules["mpi4py.MPI"]
     members = list(range(mpi_comm.Get_size()))
     return list(
@@ -30,7 +31,11 @@ def _is_mpi_comm(given: object) -> bool:
 
 
 class ProcessSet:
-    """Some ranks that run collectives of their own, once `init` or `add_process_set` has it."""
+    """A subset of the ranks that runs collectives of its own.
+
+    It is made from a list of global ranks or an mpi4py communicator, and can be used once it has
+    been passed to `init` or `add_process_set`.
+    """
 
     def __init__(self, ranks_or_comm: Sequence[int] | Any) -> None:
         self.process_set_id: int | None = None
@@ -47,19 +52,27 @@ class ProcessSet:
         return _process_set_of, (self.ranks,)
 
     def size(self) -> int | None:
+        """Returns the number of ranks in the set, or None if the set has not been added."""
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
-        """This rank's place in the set, or -1."""
+        """Returns this rank's index in the set.
+
+        The result is -1 if this rank is not a member, and None if the set has not been added.
+        """
         if self.process_set_id is None:
             return None
         return -1 if self._comm is None else self._comm.rank
 
     def included(self) -> bool | None:
+        """Returns whether this rank is a member, or None if the set has not been added."""
         return None if self.process_set_id is None else self._comm is not None
 
     def communicator(self) -> Communicator:
-        """For what Horovod's interface lacks, such as statistics."""
+        """Returns the set's communicator, for what Horovod's interface lacks, such as statistics.
+
+        It raises an error if the set has not been added, or if this rank is not a member.
+        """
         if self._comm is not None:
             return self._comm
         if not is_initialized():
@@ -69,6 +82,7 @@ class ProcessSet:
         raise UsageError(f"rank {rank()} is not in {self}")
 
     def place_of(self, global_rank: int) -> int:
+        """Returns the index in the set of a global rank, which must be a member."""
         if global_rank not in self.ranks:
             raise UsageError(f"root_rank is {global_rank}, which is not in {self}")
         return self.ranks.index(global_rank)
@@ -90,19 +104,20 @@ _sets: dict[int, ProcessSet] = {}
 _is_homogeneous = True
 
 after_world_ends: list[Callable[[], None]] = []
-"""Adapters forget their calls in progress here."""
+"""Functions to call when the world is shut down or shrunk. They drop calls in progress."""
 
 
 def _process_set_of(ranks: list[int]) -> ProcessSet:
+    """Finds the process set with these ranks when one is unpickled."""
     return next((each for each in _sets.values() if each.ranks == ranks), ProcessSet(ranks))
 
 
-def _become_world(comm: Communicator) -> None:
+def _set_world(comm: Communicator) -> None:
     global_process_set.ranks = list(range(comm.size))
     global_process_set._attach(0, comm)
 
 
-def _survey() -> None:
+def _compare_host_sizes() -> None:
     global _is_homogeneous
     host_sizes = world().allgather(np.array([local_size()]), name="local_size")
     _is_homogeneous = bool((host_sizes == local_size()).all())
@@ -117,10 +132,10 @@ def _connect() -> Communicator:
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
-    """Connects to the other ranks, all of which call this. A second call does nothing.
+    """Connects to the other ranks, all of which must call this. A second call does nothing.
 
-    `comm`, a list of ranks or an mpi4py communicator, makes those the world. A rank that is not
-    listed is a world of its own.
+    If `comm` is a list of ranks or an mpi4py communicator, only those ranks form the world, and
+    each other rank forms a world of its own. The `process_sets` are added to the world.
     """
     if is_initialized():
         return
@@ -134,9 +149,9 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         members = members or list(range(launched.size))
         members = members if launched.rank in members else [launched.rank]
         launched = launched.split(min(members), members.index(launched.rank)) or launched
-    _become_world(launched)
+    _set_world(launched)
     try:
-        _survey()
+        _compare_host_sizes()
         for each in process_sets or []:
             add_process_set(each)
     except BaseException:
@@ -145,6 +160,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 
 def shutdown() -> None:
+    """Ends the world and all process sets, so that their pending calls fail."""
     for each in list(_sets.values()):
         each._detach()
     for forget in after_world_ends:
@@ -152,40 +168,49 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
+    """Returns whether `init` has been called, and `shutdown` has not been called since."""
     return 0 in _sets
 
 
 def world() -> Communicator:
+    """Returns the communicator of all ranks. It raises `UsageError` before `init`."""
     if not is_initialized():
         raise UsageError(_NOT_INITIALIZED)
     return global_process_set.communicator()
 
 
 def shrink_world(reason: str) -> None:
-    """Goes on with the ranks that are left. Process sets keep their surviving members."""
+    """Replaces the world by its surviving ranks. Each process set keeps its surviving members."""
     others = {number: each for number, each in sorted(_sets.items()) if number != 0}
     for each in others.values():
         if each._comm is not None:
-            each._comm.shutdown(reason)  # A member may be waiting there, and not know yet.
+            # Another member may be waiting in this set, and not know of the loss yet.
+            each._comm.shutdown(reason)
     survivors = world().shrink()
     for forget in after_world_ends:
         forget()
-    _become_world(survivors)
+    _set_world(survivors)
     for each in others.values():
         each.ranks = [new for new, old in enumerate(survivors.parent_ranks) if old in each.ranks]
     for number, each in others.items():
         each._attach(number, survivors.subgroup(each.ranks) if each.ranks else None)
-    _survey()
+    _compare_host_sizes()
 
 
 def _ranks_in(mpi_comm: Any) -> list[int]:
-    """Collective. Ranks outside the communicator hold a null one, and learn of it from the rest."""
+    """Returns the global ranks of an mpi4py communicator's members. Every rank must call this.
+
+    The ranks have to communicate, because those that are not members hold a null communicator.
+    """
     is_member = np.array([bool(mpi_comm)])
     return [int(each) for each in np.flatnonzero(world().allgather(is_member, name="process_set"))]
 
 
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
-    """Collective, on all ranks."""
+    """Makes a process set usable, and returns it.
+
+    Every rank must call this with the same ranks, whether it is a member or not.
+    """
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.process_set_id is not None:
         raise UsageError(f"{added} has been added already")
@@ -202,7 +227,10 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Collective, on all ranks. Returns False for the global set, or one that was not added."""
+    """Ends a process set. Every rank must call this, whether it is a member or not.
+
+    It returns False, and does nothing, for the global set and for a set that has not been added.
+    """
     if not process_set.process_set_id:
         return False
     world().barrier(name=f"remove_process_set.{process_set.process_set_id}")
@@ -211,47 +239,61 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def rank() -> int:
+    """Returns this process's rank in the world."""
     return world().rank
 
 
 def size() -> int:
+    """Returns the number of ranks in the world."""
     return world().size
 
 
 def local_rank() -> int:
+    """Returns this rank's index among the ranks on its host."""
     return world().local_rank
 
 
 def local_size() -> int:
+    """Returns the number of ranks on this host."""
     return world().local_size
 
 
 def cross_rank() -> int:
+    """Returns this rank's index among the ranks that have the same local rank."""
     return world().cross_rank
 
 
 def cross_size() -> int:
+    """Returns the number of ranks that have the same local rank as this one."""
     return world().cross_size
 
 
 def is_homogeneous() -> bool:
-    """Whether all hosts have as many ranks."""
+    """Returns whether all hosts have the same number of ranks."""
     return _is_homogeneous
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Waits until all ranks of the process set have called this."""
     process_set.communicator().barrier()
 
 
 def join(device: int = -1) -> int:
-    """Returns the last rank to join. A joined rank needs no memory, so `device` plays no part."""
+    """Lets the other ranks go on without this one until all have joined, and returns the last.
+
+    `device` is ignored, because a joined rank needs no memory on a GPU.
+    """
     return global_process_set.communicator().join()
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Collective. There are no cycles to mark."""
+    """Starts writing a Chrome trace of all ranks. Every rank must call this.
+
+    `mark_cycles` is ignored, because hvcore has no cycles.
+    """
     world().start_timeline(file_path)
 
 
 def stop_timeline() -> None:
+    """Completes and closes the trace. Every rank must call this."""
     world().stop_timeline()

@@ -1,3 +1,5 @@
+"""Makes a Keras optimizer data-parallel."""
+
 from typing import Any
 
 import keras
@@ -25,9 +27,9 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
 ) -> keras.optimizers.Optimizer:
-    """Makes `optimizer` reduce the gradients before it applies them, and returns it.
+    """Makes `optimizer` reduce the gradients over all ranks before it applies them, and returns it.
 
-    A saved model holds the plain optimizer. The name, devices and groups play no part.
+    A saved model holds the plain optimizer. `name`, the devices and the groups are ignored.
     """
     if keras.backend.backend() != "tensorflow":
         raise UsageError(f"Keras runs on {keras.backend.backend()}; hvcore.keras needs tensorflow")
@@ -38,7 +40,8 @@ def DistributedOptimizer(
     )
     scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     if keras.config.dtype_policy().name == "mixed_float16" and not scales_loss:
-        # compile() would put this outside, where each rank would skip steps by its own gradients.
+        # Otherwise compile() would wrap the distributed optimizer in a LossScaleOptimizer. That
+        # would see the gradients before their reduction, and ranks would skip different steps.
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     plain = type(optimizer)
 

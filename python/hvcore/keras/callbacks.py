@@ -1,3 +1,5 @@
+"""Horovod's callbacks for Keras's `fit`."""
+
 from typing import Any
 
 import keras
@@ -12,7 +14,10 @@ Logs = dict[str, Any] | None
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
-    """Gives every rank the root's model and optimizer, before the first step if they are built."""
+    """Gives every rank the model and the optimizer state of rank `root_rank`.
+
+    It does so before the first step if the model is built, and otherwise after that step.
+    """
 
     def __init__(
         self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set
@@ -33,9 +38,10 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         if self._is_done or not self.model.built or not self._process_set.included():
             return
         optimizer = self.model.optimizer
-        if not optimizer.built:  # The root's may be, if only it has loaded a checkpoint.
+        # If only the root has loaded a checkpoint, only its optimizer has variables yet.
+        if not optimizer.built:
             optimizer.build(self.model.trainable_variables)
-        # Weights leave out the seeds of dropout, which should differ.
+        # Unlike `variables`, `weights` leaves out dropout's seeds, which should differ by rank.
         variables = [*self.model.weights, *optimizer.variables]
         broadcast_variables(variables, self.root_rank, self._process_set)
         self._is_done = True
@@ -60,10 +66,10 @@ class MetricAverageCallback(keras.callbacks.Callback):
 
 
 class LearningRateWarmupCallback(keras.callbacks.Callback):
-    """Raises the rate evenly, batch by batch, from `initial_lr / size()` to `initial_lr`.
+    """Raises the learning rate linearly, by batch, from `initial_lr / size()` to `initial_lr`.
 
-    Keras's SGD keeps its velocity in units of the weights, so with `momentum_correction` that is
-    scaled with the rate.
+    Keras's SGD includes the learning rate in its velocity. So with `momentum_correction`, the
+    velocity is rescaled whenever the rate changes.
     """
 
     def __init__(

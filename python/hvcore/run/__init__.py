@@ -1,5 +1,7 @@
-"""hvrun: starts the ranks of any program."""
+"""The launcher hvrun, which starts the ranks of any program."""
 
+import os
+import secrets
 import sys
 
 from . import _local, _mpirun
@@ -8,14 +10,17 @@ from ._build import describe_build
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs hvrun with `arguments`, or with the command line, and returns its exit status."""
     options = parse(sys.argv[1:] if arguments is None else arguments)
     if options.check_build:
         print(describe_build())
         return 0
     variables = variables_of(options)
+    if not os.environ.get("HVCORE_SECRET", "").strip():
+        variables["HVCORE_SECRET"] = secrets.token_hex(32)
     try:
         if options.hosts or options.mpi:
-            _mpirun.hand_over(options, variables)
+            _mpirun.exec_mpirun(options, variables)
         return _local.run(options, variables)
     except OSError as error:
         print(f"hvrun: {error.filename}: {error.strerror}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The command line, which follows horovodrun's."""
+"""Parses hvrun's command line, which follows that of horovodrun."""
 
 import argparse
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import __version__
 
-# Flags that set a variable: its name, and what follows the flag's value there.
+# Maps each flag that takes a value to the variable that it sets, and the unit to append.
 _VALUES = {
     "--fusion-threshold-mb": ("HVCORE_FUSION_THRESHOLD", "M"),
     "--cycle-time-ms": ("HVCORE_BACKGROUND_DELAY", "ms"),
@@ -19,12 +19,14 @@ _VALUES = {
     "--log-level": ("HVCORE_LOG_LEVEL", ""),
     "--network-interface": ("HVCORE_INTERFACE", ""),
 }
+# Maps each flag without a value to the variables that it sets.
 _SWITCHES = {
     "--autotune": {"HVCORE_AUTOTUNE": "1"},
     "--no-autotune": {"HVCORE_AUTOTUNE": "0"},
     "--no-stall-check": {"HVCORE_STALL_WARNING": "0", "HVCORE_TIMEOUT": "0"},
     "--gloo": {"HOROVOD_CONTROLLER": "gloo"},
 }
+# These flags of horovodrun are accepted and ignored.
 _WITHOUT_EFFECT = [
     "--disable-cache", "--hierarchical-allgather", "--hierarchical-allreduce",
     "--log-hide-timestamp", "--log-without-timestamp", "--mpi-threads-disable",
@@ -33,6 +35,7 @@ _WITHOUT_EFFECT = [
 ]  # fmt: skip
 _GROWTH = "jobs shrink but do not grow; use --min-np, or restart from a checkpoint"
 _TUNING = "use --autotune alone, which logs its result"
+# Maps each flag of horovodrun that is rejected to what the user should do instead.
 _ADVICE = {
     "--host-discovery-script": _GROWTH,
     "--max-np": _GROWTH,
@@ -110,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     places.add_argument("-hostfile", "--hostfile", dest="hosts", metavar="FILE", type=_hostfile)
     mpi.add_argument("--mpi", action="store_true", help="use mpirun on this host too")
     mpi.add_argument("--mpi-args", default="", help="further arguments for mpirun")
-    mpi.add_argument("--binding-args", default="--bind-to none")
+    mpi.add_argument("--binding-args", help="how mpirun binds ranks; by default it does not")
     mpi.add_argument("-p", "--ssh-port", type=_count)
     mpi.add_argument("-i", "--ssh-identity-file")
 
@@ -130,6 +133,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
+    """Returns the options, or exits with a message if they are invalid."""
     parser = _parser()
     options = parser.parse_args(arguments)
     if options.command[:1] == ["--"]:
@@ -145,13 +149,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         if slots < options.num_proc:
             parser.error(f"-np is {options.num_proc}, but the hosts have only {slots} slots")
         if all(host in ("localhost", "127.0.0.1") for host, _ in options.hosts):
-            options.hosts = None  # Which needs no MPI.
+            options.hosts = None  # hvrun starts local ranks itself, without MPI.
     if (options.hosts or options.mpi) and options.min_np:
         parser.error("mpirun ends a job that loses a rank; --min-np works on one host, without it")
     return options
 
 
 def variables_of(options: argparse.Namespace) -> dict[str, str]:
+    """Returns the environment variables that the options set for every rank."""
     variables = {}
     for flag, (variable, unit) in _VALUES.items():
         if (value := getattr(options, flag)) is not None:

@@ -1,4 +1,7 @@
-"""Ranks on this host. Each leads a process group, which ends with it."""
+"""Starts and supervises ranks on this host.
+
+Each rank leads a process group of its own, which is killed when the rank ends.
+"""
 
 import argparse
 import os
@@ -14,12 +17,16 @@ from typing import Any
 
 from . import _output
 
-_ENDING = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
-_PASSED_ON = [signal.SIGUSR1, signal.SIGUSR2]
-_MOMENT = 2.0  # Seconds for the others to see a failure, and say so in their own words.
-_GRACE = 5.0  # Seconds between a signal and SIGKILL.
+_TERMINATING = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
+_FORWARDED = [signal.SIGUSR1, signal.SIGUSR2]
 
-# Kills the groups that it is told of when its input ends, even if hvrun was killed.
+# After a rank has failed, the others get this many seconds to report their own errors.
+_TIME_TO_REPORT = 2.0
+# They then get SIGTERM, and this many seconds later SIGKILL.
+_TIME_TO_EXIT = 5.0
+
+# The guard is a shell that reads lists of process groups from hvrun, and kills those in the last
+# list when its input ends. So the ranks end even if hvrun itself is killed.
 _GUARD = 'while read -r line; do groups=$line; done; [ -z "$groups" ] || kill -s KILL -- $groups'
 
 
@@ -30,13 +37,16 @@ def _describe(status: int) -> str:
 
 
 class _Job:
+    """The running ranks. One loop takes their exits and hvrun's signals from a queue."""
+
     def __init__(self, options: argparse.Namespace, cleanup: ExitStack) -> None:
         self._options = options
         self._cleanup = cleanup
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._readers: list[threading.Thread] = []
         self._events: queue.SimpleQueue[int | signal.Signals] = queue.SimpleQueue()
-        self._plan: list[tuple[float, signal.Signals]] = []  # When to send what.
+        # These are the signals that will be sent to all ranks, each with its time, earliest first.
+        self._scheduled_signals: list[tuple[float, signal.Signals]] = []
         self._console = _output.Console(options.prefix_output_with_timestamp)
         self._is_stopping = False  # hvrun has sent a signal that ends ranks.
         self._losses = 0
@@ -50,8 +60,9 @@ class _Job:
             start_new_session=True,
         )
         self._guard = cleanup.enter_context(guard)
-        for number in _ENDING + _PASSED_ON:
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves SIGHUP.
+        for number in _TERMINATING + _FORWARDED:
+            # An ignored signal stays ignored, such as SIGHUP under nohup.
+            if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, lambda got, _: self._events.put(signal.Signals(got)))
 
     def say(self, message: str) -> None:
@@ -80,29 +91,36 @@ class _Job:
         _thread(self._watch, rank, process.pid)
 
     def wait(self) -> int:
+        """Waits for all ranks and their output, and returns the job's status."""
         reports = []
         while self._running:
             try:
-                left = max(self._plan[0][0] - time.monotonic(), 0) if self._plan else None
-                event = self._events.get(timeout=left)
+                event = self._events.get(timeout=self._time_to_next_signal())
             except queue.Empty:
-                self._signal_all(self._plan.pop(0)[1])
+                self._signal_all(self._scheduled_signals.pop(0)[1])
                 continue
             if isinstance(event, signal.Signals):
-                self._pass_on(event)
+                self._forward(event)
             elif report := self._reap(event):
                 reports.append(report)
         self._console.is_over = True
-        for number in _ENDING:
-            signal.signal(number, signal.SIG_DFL)  # Only a slow reader is left to wait for.
+        # Only the output is left, and a signal may end hvrun while that waits for a slow reader.
+        for number in _TERMINATING:
+            signal.signal(number, signal.SIG_DFL)
         for reader in self._readers:
             reader.join()
         for report in reports:
             self.say(report)
         return self._status
 
+    def _time_to_next_signal(self) -> float | None:
+        if not self._scheduled_signals:
+            return None
+        return max(self._scheduled_signals[0][0] - time.monotonic(), 0)
+
     def _watch(self, rank: int, pid: int) -> None:
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # Its number stays taken until _reap().
+        # WNOWAIT keeps the process id from being reused until _reap() has killed its group.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         self._events.put(rank)
 
     def _tell_guard(self) -> None:
@@ -112,20 +130,23 @@ class _Job:
             self._guard.stdin.write(f"{groups}\n".encode())
 
     def _signal_all(self, number: signal.Signals) -> None:
-        self._is_stopping = self._is_stopping or number not in _PASSED_ON
+        self._is_stopping = self._is_stopping or number not in _FORWARDED
         for process in self._running.values():
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
 
-    def _pass_on(self, number: signal.Signals) -> None:
+    def _forward(self, number: signal.Signals) -> None:
         self._signal_all(number)
-        if number in _ENDING and not self._status:
+        if number in _TERMINATING and not self._status:
             self._status = 128 + number
-        elif number in _ENDING:  # A second one is not to be ignored.
-            self._plan = [(time.monotonic(), signal.SIGKILL)]
+        elif number in _TERMINATING:  # The job is already ending, so kill it at once.
+            self._scheduled_signals = [(time.monotonic(), signal.SIGKILL)]
 
     def _reap(self, rank: int) -> str | None:
-        """Returns what to report at the end, below the ranks' own last words."""
+        """Handles the exit of a rank, and ends the job if too few ranks are left.
+
+        It returns a message about the exit, if there is one, to be shown after all ranks' output.
+        """
         process = self._running.pop(rank)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -134,7 +155,8 @@ class _Job:
         if status == 0 or self._is_stopping:
             return None
         what = f"rank {rank} (process {process.pid}) {_describe(status)}"
-        if self._status:  # The rank at fault may be slower to exit than one that it has failed.
+        # Later failures are reported too, since the rank at fault may not be the first to exit.
+        if self._status:
             return f"{what} as well"
         self._losses += 1
         if self._options.num_proc - self._losses >= (
@@ -144,7 +166,10 @@ class _Job:
             return None
         self._status = status if status > 0 else 128 - status
         now = time.monotonic()
-        self._plan = [(now + _MOMENT, signal.SIGTERM), (now + _MOMENT + _GRACE, signal.SIGKILL)]
+        self._scheduled_signals = [
+            (now + _TIME_TO_REPORT, signal.SIGTERM),
+            (now + _TIME_TO_REPORT + _TIME_TO_EXIT, signal.SIGKILL),
+        ]
         return f"{what}, which ended the job"
 
 
@@ -155,7 +180,7 @@ def _thread(target: Any, *arguments: Any) -> threading.Thread:
 
 
 def run(options: argparse.Namespace, variables: dict[str, str]) -> int:
-    """Returns the status of the first rank to fail, or 0."""
+    """Runs the job. Returns 0, or the status of the failure or signal that ended it."""
     job_name = f"hvrun-{secrets.token_hex(8)}"
     environment = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
     environment.update(HVCORE_SIZE=str(options.num_proc), HVCORE_JOB=job_name)

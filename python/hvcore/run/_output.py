@@ -1,4 +1,4 @@
-"""The ranks' output, line by line."""
+"""Forwards the ranks' output line by line, with a label that names the rank."""
 
 import os
 import select
@@ -10,18 +10,24 @@ from typing import IO
 
 _LONGEST_LINE = 1 << 16
 _MOST_IN_A_PIPE = 1 << 20
-_IDLE = 200  # Milliseconds after which part of a line, such as a prompt, is shown.
+_PARTIAL_LINE_MS = 200  # An unfinished line, such as a prompt, is shown after this long a pause.
 
 
 class Console:
+    """hvrun's standard output and error, which the threads that read the ranks' output share."""
+
     def __init__(self, timestamps: bool) -> None:
         self._timestamps = timestamps
         self._lock = threading.Lock()
-        self._open_lines: dict[int, str] = {}  # The label of each descriptor's unfinished line.
+        # Maps each descriptor whose last line is unfinished to the label of that line.
+        self._open_lines: dict[int, str] = {}
         self.is_over = False
 
     def show(self, descriptor: int, label: str, lines: list[bytes]) -> None:
-        """A reader that has gone, such as `head`, does not end the job."""
+        """Writes lines, each with `label` before it.
+
+        Errors are ignored, so that a reader that has exited, such as `head`, does not end the job.
+        """
         prefix = f"{time.ctime() if self._timestamps else ''}{label}".encode()
         with self._lock, suppress(OSError):
             unfinished = self._open_lines.pop(descriptor, None)
@@ -35,14 +41,18 @@ class Console:
     def forward(
         self, source: IO[bytes], descriptor: int, label: str, copy: IO[bytes] | None
     ) -> None:
-        """Until `source` ends, or the job has; a process that left its group may hold the pipe."""
+        """Shows all that comes from `source`, and writes it to `copy` too.
+
+        It returns when `source` ends, or when the job has ended and the pipe is drained. The pipe
+        may never end, because a process that has left the rank's group may still hold it open.
+        """
         poller = select.poll()
         poller.register(source, select.POLLIN)
         rest = b""
         read_since_over = 0
         while read_since_over <= _MOST_IN_A_PIPE:
             was_over = self.is_over
-            is_ready = bool(poller.poll(_IDLE))
+            is_ready = bool(poller.poll(_PARTIAL_LINE_MS))
             chunk = os.read(source.fileno(), _LONGEST_LINE) if is_ready else b""
             if not chunk and (is_ready or was_over):
                 break
@@ -60,11 +70,12 @@ class Console:
 
 
 def _is_whole(line: bytes) -> bool:
-    """A carriage return ends a line too, so that progress bars move."""
+    """Returns whether a line has ended. A carriage return counts, so that progress bars move."""
     return line.endswith((b"\n", b"\r"))
 
 
 def open_copy(files: ExitStack, directory: Path, rank: int, size: int, name: str) -> IO[bytes]:
+    """Opens the file under `directory` that keeps a copy of one rank's stdout or stderr."""
     folder = directory / f"rank.{rank:0{len(str(size - 1))}}"
     folder.mkdir(parents=True, exist_ok=True)
     return files.enter_context((folder / name).open("wb", buffering=0))

@@ -1,3 +1,8 @@
+"""Horovod's collectives for TensorFlow. They return new tensors, and are differentiable.
+
+Every rank of the process set must make each call. They work both eagerly and in `tf.function`.
+"""
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,32 +25,37 @@ Tensors = Sequence[tf.Tensor]
 
 
 class Compression:
+    """The types to which floating-point tensors can be converted for their transfer."""
+
     none = _core.Compression.NONE
     fp16 = _core.Compression.FLOAT16
     bf16 = _core.Compression.BFLOAT16
+    int8 = _core.Compression.INT8
 
 
-def _same(tensors: Tensors) -> list[tf.TensorSpec]:
+def _specs_like(tensors: Tensors) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(each.shape, each.dtype) for each in tensors]
 
 
-def _any_rows(tensors: Tensors) -> list[tf.TensorSpec]:
+def _specs_with_any_rows(tensors: Tensors) -> list[tf.TensorSpec]:
     return [tf.TensorSpec([None] + each.shape[1:], each.dtype) for each in tensors]  # noqa: RUF005
 
 
-def _fresh(tensors: Tensors) -> list[tf.Tensor]:
-    """TensorFlow shares its buffers freely, so results go in new ones."""
+def _empty_like(tensors: Tensors) -> list[tf.Tensor]:
+    """Allocates outputs. Inputs are not overwritten, since TensorFlow shares their buffers."""
     return [like(each, _core.empty_like(each)) for each in tensors]
 
 
 def _with_gradient(
-    forward: Callable[[Tensors], Tensors], back: Callable[[Tensors], Tensors], tensors: Tensors
+    forward: Callable[[Tensors], Tensors], backward: Callable[[Tensors], Tensors], tensors: Tensors
 ) -> list[tf.Tensor]:
+    """Returns `forward(tensors)`, with `backward` as the function that computes its gradient."""
+
     @tf.custom_gradient
     def collective(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
         def gradient(*upstream: Any) -> Tensors:
             filled = zip(upstream, outputs, strict=True)
-            return back(
+            return backward(
                 [tf.zeros_like(y) if g is None else tf.convert_to_tensor(g) for g, y in filled]
             )
 
@@ -63,7 +73,7 @@ def _converted(tensors: Sequence[Any]) -> list[tf.Tensor]:
     return converted
 
 
-def _of_gradient(name: str | None) -> str | None:
+def _gradient_name(name: str | None) -> str | None:
     return name and f"{name}.gradient"
 
 
@@ -91,24 +101,29 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
     name: str | None = None,
 ) -> list[Any]:
-    """`IndexedSlices` are gathered. The devices play no part."""
+    """Returns the reductions of several tensors over all ranks. The default is the average.
+
+    `IndexedSlices` are reduced by gathering every rank's slices. The devices are ignored.
+    """
     code = chosen_op(op, average)
-    rule = reduce_op(code)
+    reduction = reduce_op(code)
 
     def start(inputs: list[tf.Tensor], label: str) -> Request[Any]:
         return process_set.communicator().grouped_allreduce_async(
             inputs,
-            _fresh(inputs),
+            _empty_like(inputs),
             name=label,
-            op=rule,
+            op=reduction,
             prescale=prescale_factor,
             postscale=postscale_factor,
             compression=compression,
         )
 
     dense = _with_gradient(
-        lambda own: run("allreduce", name, start, own, _same(own)),
-        lambda back: run("allreduce", _of_gradient(name), start, back, _same(back)),
+        lambda own: run("allreduce", name, start, own, _specs_like(own)),
+        lambda backward: run(
+            "allreduce", _gradient_name(name), start, backward, _specs_like(backward)
+        ),
         _converted([each for each in tensors if not isinstance(each, tf.IndexedSlices)]),
     )[::-1]
     factor = prescale_factor * postscale_factor
@@ -132,6 +147,7 @@ def allreduce(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
+    """Returns the reduction of `tensor` over all ranks. The default is the average."""
     factors = prescale_factor, postscale_factor
     code = chosen_op(op, average)
     return grouped_allreduce(
@@ -142,26 +158,28 @@ def allreduce(
 def grouped_allgather(
     tensors: Sequence[Any], name: str | None = None, *, process_set: ProcessSet = global_process_set
 ) -> list[tf.Tensor]:
+    """Returns the allgather of each tensor, all in one call."""
     inputs = _converted(tensors)
 
     def start(own: list[tf.Tensor], label: str) -> Request[Any]:
         return process_set.communicator().grouped_allgather_async(own, name=label)
 
-    def back(gradients: Tensors) -> Tensors:
-        averages = grouped_allreduce(gradients, name=_of_gradient(name), process_set=process_set)
+    def backward(gradients: Tensors) -> Tensors:
+        averages = grouped_allreduce(gradients, name=_gradient_name(name), process_set=process_set)
         rows = tf.stack([tf.shape(each)[0] for each in inputs])
-        everyones = allgather(rows[None], _of_gradient(name), process_set=process_set)
-        firsts = tf.reduce_sum(everyones[: process_set.rank()], 0)
+        rows_by_rank = allgather(rows[None], _gradient_name(name), process_set=process_set)
+        firsts = tf.reduce_sum(rows_by_rank[: process_set.rank()], 0)
         return [each[firsts[i] : firsts[i] + rows[i]] for i, each in enumerate(averages)]
 
     return _with_gradient(
-        lambda own: run("allgather", name, start, own, _any_rows(own)), back, inputs
+        lambda own: run("allgather", name, start, own, _specs_with_any_rows(own)), backward, inputs
     )
 
 
 def allgather(
     tensor: Any, name: str | None = None, *, process_set: ProcessSet = global_process_set
 ) -> tf.Tensor:
+    """Returns the rows of all ranks, in rank order. Their number may differ between ranks."""
     return grouped_allgather([tensor], name, process_set=process_set)[0]
 
 
@@ -172,17 +190,21 @@ def broadcast(
     *,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
+    """Returns the tensor of the rank whose global rank is `root_rank`."""
+
     def start(own: list[tf.Tensor], label: str) -> Request[Any]:
         comm, root = process_set.communicator(), process_set.place_of(root_rank)
         copy = tf.raw_ops.DeepCopy(x=own[0])
         return comm.broadcast_async(copy, root=root, name=label)
 
-    def back(gradients: Tensors) -> Tensors:
-        average = allreduce(gradients[0], name=_of_gradient(name), process_set=process_set)
+    def backward(gradients: Tensors) -> Tensors:
+        average = allreduce(gradients[0], name=_gradient_name(name), process_set=process_set)
         return [average if rank() == root_rank else tf.zeros_like(average)]
 
     return _with_gradient(
-        lambda own: run("broadcast", name, start, own, _same(own)), back, _converted([tensor])
+        lambda own: run("broadcast", name, start, own, _specs_like(own)),
+        backward,
+        _converted([tensor]),
     )[0]
 
 
@@ -193,23 +215,28 @@ def alltoall(
     *,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns the output; with `splits`, also how many rows came from each rank."""
+    """Sends `splits[r]` rows to each rank r, or equal parts, and returns the rows received.
+
+    With `splits`, it also returns the number of rows that came from each rank.
+    """
 
     def start(own: list[tf.Tensor], label: str) -> Request[Any]:
         return process_set.communicator().alltoall_async(own[0], own[1].numpy(), name=label)
 
     def forward(own: Tensors) -> Tensors:
         counts = tf.TensorSpec([len(process_set.ranks)], tf.int32)
-        results.extend(run("alltoall", name, start, [*own, rows], [*_any_rows(own), counts]))
+        results.extend(
+            run("alltoall", name, start, [*own, rows], [*_specs_with_any_rows(own), counts])
+        )
         return results[:1]
 
-    def back(gradients: Tensors) -> Tensors:
-        sent, _ = alltoall(gradients[0], results[1], _of_gradient(name), process_set=process_set)
+    def backward(gradients: Tensors) -> Tensors:
+        sent, _ = alltoall(gradients[0], results[1], _gradient_name(name), process_set=process_set)
         return [tf.concat([sent, tf.zeros_like(inputs[0][tf.shape(sent)[0] :])], 0)]
 
     inputs, results = _converted([tensor]), list[tf.Tensor]()
     rows = tf.cast([] if splits is None else splits, tf.int64)
-    [output] = _with_gradient(forward, back, inputs)
+    [output] = _with_gradient(forward, backward, inputs)
     return output if splits is None else (output, results[1])
 
 
@@ -222,6 +249,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[tf.Tensor]:
+    """Reduces each tensor over all ranks, and returns this rank's share of its rows."""
     if op not in (Average, Sum):
         raise CollectiveError("reducescatter takes Average or Sum")
 
@@ -230,18 +258,18 @@ def grouped_reducescatter(
             own, name=label, op=reduce_op(op), prescale=prescale_factor, postscale=postscale_factor
         )
 
-    def back(gradients: Tensors) -> Tensors:
+    def backward(gradients: Tensors) -> Tensors:
         scale = prescale_factor * postscale_factor * (len(process_set.ranks) if op == Sum else 1)
         scaled = [each * scale for each in gradients]
-        return grouped_allgather(scaled, _of_gradient(name), process_set=process_set)
+        return grouped_allgather(scaled, _gradient_name(name), process_set=process_set)
 
     return _with_gradient(
-        lambda own: run("reducescatter", name, start, own, _any_rows(own)),
-        back,
+        lambda own: run("reducescatter", name, start, own, _specs_with_any_rows(own)),
+        backward,
         _converted(tensors),
     )
 
 
 def reducescatter(tensor: Any, **options: Any) -> tf.Tensor:
-    """Takes the options of `grouped_reducescatter`."""
+    """Does what `grouped_reducescatter` does for one tensor, and takes the same options."""
     return grouped_reducescatter([tensor], **options)[0]

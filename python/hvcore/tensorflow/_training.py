@@ -1,3 +1,5 @@
+"""Data-parallel training with TensorFlow: broadcasts variables, and reduces gradients."""
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from ._collectives import Compression, broadcast, grouped_allreduce
 def broadcast_variables(
     variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Gives TensorFlow's or Keras's variables the root's values."""
+    """Gives TensorFlow or Keras variables the values that they have on rank `root_rank`."""
     for each in variables:
         each.assign(broadcast(each, root_rank, process_set=process_set))
 
@@ -53,7 +55,7 @@ class GradientReduction:
 class DistributedGradientTape:
     """Wraps a `tf.GradientTape`, so that `gradient` returns the reduction over all ranks.
 
-    All gradients go in one group, and on the CPU; the devices and groups play no part.
+    All gradients are reduced in one call, on the CPU. The devices and the groups are ignored.
     """
 
     def __init__(
@@ -85,5 +87,6 @@ class DistributedGradientTape:
         return getattr(self._tape, name)
 
     def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        """Returns the tape's gradients, reduced over all ranks. Every rank must call this."""
         own = self._tape.gradient(target, sources, *args, **kwargs)
         return tf.nest.pack_sequence_as(own, self._reduce(tf.nest.flatten(own)))

@@ -1,4 +1,7 @@
-"""The blocking collectives with new outputs, through which gradients flow."""
+"""The blocking collectives that return new tensors. Autograd can differentiate them.
+
+Every rank of the process set must make each call, and run the backward pass through it if any does.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._horovod.ops import Average, Sum, chosen_op
+from .._horovod.ops import Average, Sum, call_name, chosen_op
 from .._horovod.world import ProcessSet, global_process_set, rank
 from . import _handles as start
-from ._compression import Compression, Compressor
+from ._compression import Compression, Compressor, core_compression
 from ._handles import synchronize
 
 __all__ = [
@@ -17,12 +20,12 @@ __all__ = [
     "grouped_reducescatter", "reducescatter",
 ]  # fmt: skip
 
-Mapping = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Transform = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Mapping, back: Mapping, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: Transform, back: Transform, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.back = back
         return tuple(run(tensors))
 
@@ -34,11 +37,12 @@ class _Collective(torch.autograd.Function):
 
 
 def _apply(
-    run: Mapping,
-    back: Mapping,
+    run: Transform,
+    back: Transform,
     tensors: Sequence[Tensor],
     compression: Compressor = Compression.none,
 ) -> list[Tensor]:
+    """Returns `run(tensors)`, with `back` as the function that computes its gradient."""
     pairs = [compression.compress(each) for each in tensors]
     inputs = [each for each, _ in pairs]
     is_tracked = torch.is_grad_enabled() and any(getattr(t, "requires_grad", 0) for t in inputs)
@@ -48,7 +52,7 @@ def _apply(
     ]
 
 
-def _of_gradient(name: str | None) -> str | None:
+def _gradient_name(name: str | None) -> str | None:
     return name and f"{name}.gradient"
 
 
@@ -62,10 +66,12 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor, process_set
+    """Returns the reduction of `tensor` over all ranks. The default is the average."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor, process_set
+    call = call_name("allreduce", name), *reduction, core_compression(compression)
     return _apply(
-        lambda own: [synchronize(start.allreduce_async(own[0], None, name, *rule))],
-        lambda back: [allreduce(back[0], None, _of_gradient(name), Compression.none, *rule)],
+        lambda own: synchronize(start.compressed_allreduce_async(own, *call)),
+        lambda back: [allreduce(back[0], None, _gradient_name(name), Compression.none, *reduction)],
         [tensor],
         compression,
     )[0]
@@ -81,24 +87,31 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor, process_set
+    """Returns the allreduce of each tensor, all in one call."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor, process_set
+    call = call_name("grouped_allreduce", name), *reduction, core_compression(compression)
     return _apply(
-        lambda own: synchronize(start.grouped_allreduce_async(own, None, name, *rule)),
-        lambda back: grouped_allreduce(back, None, _of_gradient(name), Compression.none, *rule),
+        lambda own: synchronize(start.compressed_allreduce_async(own, *call)),
+        lambda back: grouped_allreduce(
+            back, None, _gradient_name(name), Compression.none, *reduction
+        ),
         tensors,
         compression,
     )
 
 
-def _own_rows_of(tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet) -> Mapping:
-    """The gradient of an allgather of `tensors`."""
-    shapes: list[Any] = [getattr(each, "shape", None) for each in tensors]  # Checked later.
+def _allgather_backward(
+    tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
+) -> Transform:
+    """Returns an allgather's backward function, which keeps this rank's rows of the average."""
+    # An argument that is not a tensor has no shape. The forward call rejects it.
+    shapes: list[Any] = [getattr(each, "shape", None) for each in tensors]
 
     def back(gradients: Sequence[Tensor]) -> list[Tensor]:
-        averages = grouped_allreduce(gradients, name=_of_gradient(name), process_set=process_set)
+        averages = grouped_allreduce(gradients, name=_gradient_name(name), process_set=process_set)
         rows = torch.tensor([[shape[0] for shape in shapes]])
-        everyones = allgather(rows, _of_gradient(name), process_set)
-        firsts = everyones[: process_set.rank()].sum(0).tolist()
+        rows_by_rank = allgather(rows, _gradient_name(name), process_set)
+        firsts = rows_by_rank[: process_set.rank()].sum(0).tolist()
         return [
             average.narrow(0, first, shape[0])
             for average, first, shape in zip(averages, firsts, shapes, strict=True)
@@ -110,9 +123,10 @@ def _own_rows_of(tensors: Sequence[Tensor], name: str | None, process_set: Proce
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
+    """Returns the rows of all ranks, in rank order. Their number may differ between ranks."""
     return _apply(
         lambda own: [synchronize(start.allgather_async(own[0], name, process_set))],
-        _own_rows_of([tensor], name, process_set),
+        _allgather_backward([tensor], name, process_set),
         [tensor],
     )[0]
 
@@ -120,9 +134,10 @@ def allgather(
 def grouped_allgather(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Tensor]:
+    """Returns the allgather of each tensor, all in one call."""
     return _apply(
         lambda own: synchronize(start.grouped_allgather_async(own, name, process_set)),
-        _own_rows_of(tensors, name, process_set),
+        _allgather_backward(tensors, name, process_set),
         tensors,
     )
 
@@ -133,8 +148,10 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
+    """Returns a copy of the tensor of the rank whose global rank is `root_rank`."""
+
     def back(gradients: Sequence[Tensor]) -> list[Tensor]:
-        average = allreduce(gradients[0], name=_of_gradient(name), process_set=process_set)
+        average = allreduce(gradients[0], name=_gradient_name(name), process_set=process_set)
         return [average if rank() == root_rank else torch.zeros_like(average)]
 
     return _apply(
@@ -150,7 +167,10 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns the output; with `splits`, also how many rows came from each rank."""
+    """Sends `splits[r]` rows to each rank r, or equal parts, and returns the rows received.
+
+    With `splits`, it also returns the number of rows that came from each rank.
+    """
     received: list[Tensor] = []
 
     def run(own: Sequence[Tensor]) -> list[Tensor]:
@@ -159,7 +179,7 @@ def alltoall(
         return [output]
 
     def back(gradients: Sequence[Tensor]) -> list[Tensor]:
-        sent, _ = alltoall(gradients[0], received[0], _of_gradient(name), process_set)
+        sent, _ = alltoall(gradients[0], received[0], _gradient_name(name), process_set)
         return [torch.cat([sent, sent.new_zeros(shape[0] - len(sent), *shape[1:])])]
 
     [output] = _apply(run, back, [tensor])
@@ -167,13 +187,15 @@ def alltoall(
     return output if splits is None else (output, received[0])
 
 
-def _gathered(name: str | None, op: int, process_set: ProcessSet, factor: float) -> Mapping:
-    """The gradient of a reducescatter."""
+def _reducescatter_backward(
+    name: str | None, op: int, process_set: ProcessSet, factor: float
+) -> Transform:
+    """Returns the backward function of a reducescatter, which is a scaled allgather."""
 
     def back(gradients: Sequence[Tensor]) -> list[Tensor]:
         scale = factor * (len(process_set.ranks) if op == Sum else 1)
         scaled = [each * scale for each in gradients]
-        return grouped_allgather(scaled, _of_gradient(name), process_set)
+        return grouped_allgather(scaled, _gradient_name(name), process_set)
 
     return back
 
@@ -187,10 +209,11 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    rule = op, process_set, prescale_factor, postscale_factor
+    """Reduces `tensor` over all ranks, and returns this rank's share of its rows."""
+    reduction = op, process_set, prescale_factor, postscale_factor
     return _apply(
-        lambda own: [synchronize(start.reducescatter_async(own[0], name, *rule))],
-        _gathered(name, op, process_set, prescale_factor * postscale_factor),
+        lambda own: [synchronize(start.reducescatter_async(own[0], name, *reduction))],
+        _reducescatter_backward(name, op, process_set, prescale_factor * postscale_factor),
         [tensor],
         compression,
     )[0]
@@ -205,10 +228,11 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
-    rule = op, process_set, prescale_factor, postscale_factor
+    """Returns the reducescatter of each tensor, all in one call."""
+    reduction = op, process_set, prescale_factor, postscale_factor
     return _apply(
-        lambda own: synchronize(start.grouped_reducescatter_async(own, name, *rule)),
-        _gathered(name, op, process_set, prescale_factor * postscale_factor),
+        lambda own: synchronize(start.grouped_reducescatter_async(own, name, *reduction)),
+        _reducescatter_backward(name, op, process_set, prescale_factor * postscale_factor),
         tensors,
         compression,
     )

@@ -1,4 +1,9 @@
-"""The collectives that return handles, and the in-place ones."""
+"""The asynchronous collectives, and the blocking ones that work in place.
+
+An asynchronous collective returns an integer handle, for which `synchronize` returns the result. A
+name that ends in an underscore means that the input is overwritten. Every rank of the process set
+must make each call, and must leave its tensors alone until the call has finished.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from .._core import Compression
 from .._errors import CollectiveError, Error, UsageError
 from .._horovod.ops import Average, Sum, call_name, chosen_op, reduce_op
 from .._horovod.world import ProcessSet, after_world_ends, global_process_set
@@ -33,7 +39,7 @@ def _handle(request: Request[Any], finish: Callable[[Any], Any] | None = None) -
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize` would return, or raise, at once."""
+    """Returns whether the call has finished, so that `synchronize` would not wait."""
     if handle not in _handles:
         raise UsageError(f"handle {handle} is unknown, or has been synchronized")
     try:
@@ -43,7 +49,10 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Waits, frees the handle and returns the output. None for an unknown handle."""
+    """Waits for a call, frees its handle, and returns its result or raises its error.
+
+    It returns None for a handle that is unknown.
+    """
     entry = _handles.get(handle)
     if entry is None:
         return None
@@ -64,8 +73,12 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _lent(tensor: Tensor) -> Any:
-    """A capsule is several times quicker than `__dlpack__`, and allows for `requires_grad`."""
+def _as_capsule(tensor: Tensor) -> Any:
+    """Returns a DLPack capsule that shares the tensor's memory.
+
+    That is several times quicker than `__dlpack__`, and also works if the tensor requires a
+    gradient.
+    """
     dtype = _dense(tensor).dtype
     if dtype.is_complex or tensor.is_quantized or (dtype.is_floating_point and dtype.itemsize == 1):
         raise UsageError(f"tensors of {dtype} are not supported")
@@ -92,16 +105,38 @@ def _start_allreduce(
     prescale: float,
     postscale: float,
     process_set: ProcessSet,
+    compression: Compression = Compression.NONE,
 ) -> Request[Any]:
     return process_set.communicator().grouped_allreduce_async(
-        [_lent(each) for each in tensors],
-        None if outputs is None else [_lent(each) for each in outputs],
+        [_as_capsule(each) for each in tensors],
+        None if outputs is None else [_as_capsule(each) for each in outputs],
         name=name,
         op=reduce_op(op),
         prescale=prescale,
         postscale=postscale,
+        compression=compression,
         stream=_stream(tensors),
     )
+
+
+def compressed_allreduce_async(
+    tensors: Sequence[Tensor],
+    name: str,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    compression: Compression,
+    *,
+    in_place: bool = False,
+) -> int:
+    """Starts a grouped allreduce with the core's compression, which Horovod's calls cannot name."""
+    group = list(tensors)
+    outputs = None if in_place else [_dense(each).new_empty(each.shape) for each in group]
+    request = _start_allreduce(
+        group, outputs, name, op, prescale, postscale, process_set, compression
+    )
+    return _handle(request, lambda _: group if outputs is None else outputs)
 
 
 def allreduce_async_(
@@ -113,8 +148,11 @@ def allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor
-    request = _start_allreduce([tensor], None, call_name("allreduce", name), *rule, process_set)
+    """Starts to reduce `tensor` in place. The default is the average."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor
+    request = _start_allreduce(
+        [tensor], None, call_name("allreduce", name), *reduction, process_set
+    )
     return _handle(request, lambda _: tensor)
 
 
@@ -127,9 +165,12 @@ def allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    """Starts to reduce `tensor` into a new tensor. The default is the average."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor
     output = _dense(tensor).new_empty(tensor.shape)
-    request = _start_allreduce([tensor], [output], call_name("allreduce", name), *rule, process_set)
+    request = _start_allreduce(
+        [tensor], [output], call_name("allreduce", name), *reduction, process_set
+    )
     return _handle(request, lambda _: output)
 
 
@@ -142,8 +183,9 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor
-    _start_allreduce([tensor], None, call_name("allreduce", name), *rule, process_set).wait()
+    """Reduces `tensor` in place, and returns it. The default is the average."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor
+    _start_allreduce([tensor], None, call_name("allreduce", name), *reduction, process_set).wait()
     return tensor
 
 
@@ -156,9 +198,10 @@ def grouped_allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    """Starts to reduce several tensors in place, all in one call."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor
     group, label = list(tensors), call_name("grouped_allreduce", name)
-    return _handle(_start_allreduce(group, None, label, *rule, process_set), lambda _: group)
+    return _handle(_start_allreduce(group, None, label, *reduction, process_set), lambda _: group)
 
 
 def grouped_allreduce_async(
@@ -170,10 +213,13 @@ def grouped_allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    """Starts to reduce several tensors into new ones, all in one call."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor
     group, label = list(tensors), call_name("grouped_allreduce", name)
     outputs = [_dense(each).new_empty(each.shape) for each in group]
-    return _handle(_start_allreduce(group, outputs, label, *rule, process_set), lambda _: outputs)
+    return _handle(
+        _start_allreduce(group, outputs, label, *reduction, process_set), lambda _: outputs
+    )
 
 
 def grouped_allreduce_(
@@ -185,16 +231,23 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    rule = chosen_op(op, average), prescale_factor, postscale_factor
+    """Reduces several tensors in place, all in one call, and returns them."""
+    reduction = chosen_op(op, average), prescale_factor, postscale_factor
     group = list(tensors)
-    _start_allreduce(group, None, call_name("grouped_allreduce", name), *rule, process_set).wait()
+    _start_allreduce(
+        group, None, call_name("grouped_allreduce", name), *reduction, process_set
+    ).wait()
     return group
 
 
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Returns a function that waits, and yields the sum or average, uncoalesced."""
+    """Starts to reduce a sparse COO tensor.
+
+    It returns a function instead of a handle. That function waits, and returns the sum or the
+    average as a tensor that is not coalesced.
+    """
     if op not in (Average, Sum):
         raise UsageError("a sparse allreduce takes Average or Sum")
     if not tensor.is_sparse:
@@ -217,6 +270,7 @@ def sparse_allreduce_async(
 def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
+    """Starts to concatenate the rows of all ranks, in rank order, into a new tensor."""
     comm, label = process_set.communicator(), call_name("allgather", name)
     own = _with_rows(tensor)
     return _handle(comm.allgather_async(own, name=label, stream=_stream([own])))
@@ -225,6 +279,7 @@ def allgather_async(
 def grouped_allgather_async(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
+    """Starts an allgather of each tensor, all in one call."""
     comm, label = process_set.communicator(), call_name("grouped_allgather", name)
     own = [_with_rows(each) for each in tensors]
     return _handle(comm.grouped_allgather_async(own, name=label, stream=_stream(own)))
@@ -236,9 +291,12 @@ def broadcast_async_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
+    """Starts to overwrite `tensor` with that of the rank whose global rank is `root_rank`."""
     comm, label = process_set.communicator(), call_name("broadcast", name)
     root = process_set.place_of(root_rank)
-    request = comm.broadcast_async(_lent(tensor), root=root, name=label, stream=_stream([tensor]))
+    request = comm.broadcast_async(
+        _as_capsule(tensor), root=root, name=label, stream=_stream([tensor])
+    )
     return _handle(request, lambda _: tensor)
 
 
@@ -248,6 +306,7 @@ def broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
+    """Starts to copy the tensor of the rank whose global rank is `root_rank` to a new tensor."""
     return broadcast_async_(_dense(tensor).detach().clone(), root_rank, name, process_set)
 
 
@@ -257,6 +316,7 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
+    """Overwrites `tensor` with that of the global rank `root_rank`, and returns it."""
     synchronize(broadcast_async_(tensor, root_rank, name, process_set))
     return tensor
 
@@ -267,7 +327,10 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Yields the output, and how many rows came from each rank."""
+    """Starts to send `splits[r]` rows to each rank r, or equal parts if `splits` is None.
+
+    The result is a new tensor of the rows received, and the number of rows from each rank.
+    """
     comm, label = process_set.communicator(), call_name("alltoall", name)
     counts = None if splits is None else torch.as_tensor(splits)
     if counts is not None and (counts.dim() != 1 or counts.is_floating_point()):
@@ -306,6 +369,7 @@ def reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> int:
+    """Starts to reduce `tensor`. The result is this rank's share of the rows."""
     label, factors = call_name("reducescatter", name), (prescale_factor, postscale_factor)
     request = _start_reducescatter([tensor], label, op, process_set, *factors)
     return _handle(request, lambda outputs: outputs[0])
@@ -319,5 +383,6 @@ def grouped_reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> int:
+    """Starts a reducescatter of each tensor, all in one call."""
     label, factors = call_name("grouped_reducescatter", name), (prescale_factor, postscale_factor)
     return _handle(_start_reducescatter(tensors, label, op, process_set, *factors))

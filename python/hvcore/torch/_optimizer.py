@@ -1,3 +1,5 @@
+"""Makes a PyTorch optimizer data-parallel."""
+
 import itertools
 import warnings
 import weakref
@@ -13,13 +15,14 @@ from .._horovod.ops import Adasum, Average, reduce_op
 from .._horovod.world import ProcessSet, after_world_ends, global_process_set, size
 from ._compression import Compression, Compressor
 from ._differentiable import grouped_allreduce
-from ._gradients import Bundle, Gradients, Rule
+from ._gradients import GradientGroup, GradientReducer, Reduction
 
-# These classes go before the user's optimizer class, among the bases of a new one.
+# The classes below are mixins. DistributedOptimizer derives a new class from one of them and the
+# user's optimizer class, so only the type checker needs Optimizer as their base.
 _Optimizer = torch.optim.Optimizer if TYPE_CHECKING else object
 
 _live: "weakref.WeakSet[_AveragingGradients]" = weakref.WeakSet()
-_made_for: "weakref.WeakKeyDictionary[ProcessSet, int]" = weakref.WeakKeyDictionary()
+_optimizer_counts: "weakref.WeakKeyDictionary[ProcessSet, int]" = weakref.WeakKeyDictionary()
 
 
 @after_world_ends.append
@@ -34,17 +37,22 @@ class _Distributed(_Optimizer):  # type: ignore[misc,valid-type]
 
     def __init_subclass__(cls) -> None:
         if "step" in vars(cls):
-            cls.step.hooked = True  # Or PyTorch would run the hooks here as well as in the base.
+            # Otherwise PyTorch would run the step hooks twice: here, and in the user's class.
+            cls.step.hooked = True
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups: list[dict[str, Any]] = self.param_groups
         super().load_state_dict(state_dict)
-        groups[:] = self.param_groups  # A scheduler may see this list through the plain optimizer.
+        # Loading has replaced the list. A scheduler may still use the old one through the plain
+        # optimizer, so the old list is kept and gets the new contents.
+        groups[:] = self.param_groups
         self.param_groups: list[dict[str, Any]] = groups
 
 
 class _AveragingGradients(_Distributed):
-    _gradients: Gradients
+    """Reduces the gradients during the backward pass, so that all ranks take the same step."""
+
+    _gradients: GradientReducer
     _is_synchronized = False
     _step_synchronizes = True
 
@@ -53,22 +61,23 @@ class _AveragingGradients(_Distributed):
         return self._gradients.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Sets how many backward passes add up before a gradient is reduced."""
         self._gradients.passes_per_step = _checked_passes(passes)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         prefix = f"{self._name}noname.{len(self.param_groups) - 1}."
         added = enumerate(self.param_groups[-1]["params"])
-        self._gradients.add([Bundle(f"{prefix}{index}", [each]) for index, each in added])
+        self._gradients.add([GradientGroup(f"{prefix}{index}", [each]) for index, each in added])
 
     def synchronize(self) -> None:
-        """Ends the reductions, so that the gradients may be looked at or changed."""
+        """Waits for the reductions, so that the gradients may be read or changed."""
         self._gradients.finish()
         self._is_synchronized = True
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """For a `step()` after `synchronize()`."""
+        """Keeps `step()` from reducing again the gradients that `synchronize()` has reduced."""
         self._step_synchronizes = False
         try:
             yield
@@ -76,6 +85,8 @@ class _AveragingGradients(_Distributed):
             self._step_synchronizes = True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Waits for the reduced gradients, and takes a step. Every rank must call this."""
+
         def evaluate() -> Any:
             assert closure is not None
             self._is_synchronized = False
@@ -108,16 +119,16 @@ class _AveragingGradients(_Distributed):
 
 
 class _CombiningUpdates(_Distributed):
-    """Each rank takes a step of its own, and Adasum combines those."""
+    """Lets each rank take a step of its own, and then combines the updates with Adasum."""
 
-    _rule: Rule
+    _reduction: Reduction
     backward_passes_per_step: int
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self.backward_passes_per_step = _checked_passes(passes)
 
     def synchronize(self) -> None:
-        """Gradients are never reduced."""
+        """Does nothing, because this optimizer reduces updates instead of gradients."""
 
     def skip_synchronize(self) -> None:
         raise AssertionError("with Adasum, step() always communicates")
@@ -130,9 +141,9 @@ class _CombiningUpdates(_Distributed):
             updates = grouped_allreduce(
                 [each - start for each, start in zip(trained, starts, strict=True)],
                 name=self._name,
-                compression=self._rule.compression,
+                compression=self._reduction.compression,
                 op=Adasum,
-                process_set=self._rule.process_set,
+                process_set=self._reduction.process_set,
             )
             for each, start, update in zip(trained, starts, updates, strict=True):
                 each.copy_(start + update)
@@ -148,6 +159,7 @@ def _checked_passes(passes: int) -> int:
 def _names_of(
     optimizer: torch.optim.Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None
 ) -> dict[Tensor, str]:
+    """Returns the name of each of the optimizer's parameters, and checks the given names."""
     defaults = {
         each: f"noname.{group}.{index}"
         for group, members in enumerate(optimizer.param_groups)
@@ -168,9 +180,10 @@ def _names_of(
     return {each: given[each] for each in defaults}
 
 
-def _bundle(
+def _group_parameters(
     names: dict[Tensor, str], groups: int | Sequence[Sequence[Tensor]] | None, prefix: str
-) -> list[Bundle]:
+) -> list[GradientGroup]:
+    """Makes the groups that were asked for, and a group of one for each other parameter."""
     if isinstance(groups, int) and groups > 0:
         ordered = [each for each in names if each.requires_grad]
         ends = [len(ordered) * index // groups for index in range(groups + 1)]
@@ -180,11 +193,11 @@ def _bundle(
             f"groups is {groups!r}; expected a positive number, or lists of parameters"
         )
     alone = dict(names)
-    bundles = []
+    gradient_groups = []
     for index, group in enumerate(groups or []):
         members = [each for each in group if alone.pop(each, None) is not None]
-        bundles.append(Bundle(f"{prefix}group.{index}", members))
-    return bundles + [Bundle(prefix + name, [each]) for each, name in alone.items()]
+        gradient_groups.append(GradientGroup(f"{prefix}group.{index}", members))
+    return gradient_groups + [GradientGroup(prefix + name, [each]) for each, name in alone.items()]
 
 
 def DistributedOptimizer(
@@ -199,7 +212,15 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """An optimizer of a subclass of `optimizer`'s, with the same state, whose steps are shared."""
+    """Returns an optimizer whose steps use the gradients of all ranks.
+
+    The result is an instance of a subclass of `optimizer`'s class, and shares its state. All ranks
+    must make their optimizers in the same order.
+
+    A gradient is reduced after `backward_passes_per_step` passes. `groups` is a number of groups,
+    or lists of parameters, whose gradients are each reduced in one call. The gradients are divided
+    by `gradient_predivide_factor` before the average, and multiplied by it afterwards.
+    """
     reduce_op(op)
     if gradient_predivide_factor != 1 and (op != Average or not gradient_predivide_factor > 0):
         raise UsageError("gradient_predivide_factor must be positive, and needs op=Average")
@@ -207,13 +228,14 @@ def DistributedOptimizer(
         warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=2)
         groups = num_groups if groups is None else groups
     if process_set.process_set_id is None:
-        process_set.communicator()  # Says what is missing.
+        process_set.communicator()  # This raises an error that says what is missing.
     passes = _checked_passes(backward_passes_per_step)
     factors = 1 / gradient_predivide_factor, gradient_predivide_factor
-    rule = Rule(compression, op, *factors, sparse_as_dense, process_set)
-    _made_for[process_set] = _made_for.get(process_set, 0) + 1
-    prefix = f"optimizer{_made_for[process_set]}/"  # Two models may have the same names.
-    bundles = _bundle(_names_of(optimizer, named_parameters), groups, prefix)
+    reduction = Reduction(compression, op, *factors, sparse_as_dense, process_set)
+    _optimizer_counts[process_set] = _optimizer_counts.get(process_set, 0) + 1
+    # Each optimizer's calls get their own prefix, since two models may use the same names.
+    prefix = f"optimizer{_optimizer_counts[process_set]}/"
+    gradient_groups = _group_parameters(_names_of(optimizer, named_parameters), groups, prefix)
 
     combines_updates = op == Adasum and size() > 1
     bases = _CombiningUpdates if combines_updates else _AveragingGradients, type(optimizer)
@@ -222,9 +244,9 @@ def DistributedOptimizer(
     vars(made).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     made._name = prefix
     if combines_updates:
-        made._rule, made.backward_passes_per_step = rule, passes
+        made._reduction, made.backward_passes_per_step = reduction, passes
     else:
-        made._gradients = Gradients(rule, passes)
-        made._gradients.add(bundles)
+        made._gradients = GradientReducer(reduction, passes)
+        made._gradients.add(gradient_groups)
         _live.add(made)
     return made

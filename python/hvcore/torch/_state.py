@@ -1,4 +1,4 @@
-"""Giving every rank the root's model and optimizer."""
+"""Copies one rank's model and optimizer to all ranks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,10 @@ def broadcast_parameters(
     root_rank: int,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """In place. Takes a `state_dict()`, or a list of tensors or of pairs of a name and one."""
+    """Overwrites tensors with those of rank `root_rank`. Every rank must call this.
+
+    `params` is a `state_dict()`, a list of tensors, or a list of (name, tensor) pairs.
+    """
     pairs: list[tuple[str | None, Any]]
     if isinstance(params, Mapping):
         pairs = list(params.items())
@@ -36,7 +39,10 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Ranks need have no state yet, so `model` plays no part."""
+    """Gives every rank the optimizer state of rank `root_rank`. Every rank must call this.
+
+    `model` is ignored, because the other ranks need not have any state beforehand.
+    """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError("the state of LBFGS cannot be broadcast")
     is_root = rank() == root_rank
@@ -47,7 +53,7 @@ def broadcast_optimizer_state(
 
 
 def _on_cpu(state: Any) -> Any:
-    """A pickled tensor would wake on its sender's GPU."""
+    """Moves tensors to the CPU. A pickled GPU tensor would be loaded onto the sender's GPU."""
     if isinstance(state, Mapping):
         return {key: _on_cpu(value) for key, value in state.items()}
     return state.cpu() if isinstance(state, Tensor) else state

@@ -1,3 +1,5 @@
+"""Batch normalization whose statistics cover the batch of all ranks."""
+
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ def _by_channel(channels: Tensor, like: Tensor) -> Tensor:
 
 
 def _moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and biased variance of each channel, over all ranks."""
+    """Returns the count, the mean and the biased variance of each channel, over all ranks."""
     count = values.numel() // values.shape[1]
     own = values.new_zeros(3, values.shape[1], dtype=torch.float64)
     if count:
@@ -38,7 +40,8 @@ class _Normalize(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, count: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
         normal = (values - _by_channel(mean, values)) * _by_channel(scale, values)
         ctx.save_for_backward(normal, count, scale)
-        return normal.clone()  # The next layer may work in place.
+        # The backward pass needs `normal`, and the next layer may work in place.
+        return normal.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -51,7 +54,11 @@ class _Normalize(torch.autograd.Function):
 
 
 class SyncBatchNorm(_BatchNorm):
-    """Batch normalization by the statistics of all ranks' batches, on the CPU too."""
+    """Batch normalization over the batch of all ranks, on a GPU or the CPU.
+
+    Whenever the layer uses the statistics of the batch, every rank must run its forward and
+    backward passes.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Training that goes on, from its last commit, when ranks are lost."""
+"""Elastic training with PyTorch, which goes on from its last commit when ranks are lost."""
 
 import copy
 import random
@@ -16,7 +16,10 @@ __all__ = ["ElasticSampler", "HostsUpdatedInterrupt", "ObjectState", "State", "T
 
 
 class ElasticSampler(torch.utils.data.Sampler[int]):
-    """Deals out the samples of an epoch that have not been processed, among any number of ranks."""
+    """Divides the samples that are left in an epoch among the current ranks.
+
+    Some samples are repeated if that is needed to give all ranks the same number.
+    """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset = dataset
@@ -27,9 +30,11 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
+        """Starts an epoch, in which no sample has been processed yet."""
         self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Records that each rank has processed `batch_size` more samples."""
         self.processed_num += batch_size * size()
 
     def state_dict(self) -> dict[str, int]:
@@ -40,6 +45,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self.reset()
 
     def reset(self) -> None:
+        """Computes this rank's share of the remaining samples."""
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
@@ -55,7 +61,11 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
 
 
 class TorchState(ObjectState):
-    """Modules, optimizers and samplers are restored in place; other values are replaced."""
+    """The state of a model, an optimizer and any other values, which become attributes.
+
+    A value that has `load_state_dict`, such as a module, an optimizer or a sampler, is restored in
+    place. Any other value is replaced.
+    """
 
     def __init__(
         self,

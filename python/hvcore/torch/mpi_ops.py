@@ -1,4 +1,4 @@
-"""The collectives and queries, where Horovod also has them."""
+"""Exports the collectives and the queries again, for scripts that import them from `mpi_ops`."""
 
 from .._horovod import *  # noqa: F403
 from ._differentiable import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""Under mpirun, on three ranks: worlds and process sets from rank lists and from mpi4py."""
+"""Makes worlds and process sets from rank lists and from mpi4py. It needs three ranks of mpirun."""
 
 import torch
 from mpi4py import MPI

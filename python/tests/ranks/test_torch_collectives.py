@@ -22,7 +22,7 @@ def everyones(**options):
 
 
 def gradient_of(collective, rows=5):
-    """Where each rank's loss is the sum of its output, times its rank plus one."""
+    """Each rank's loss is the sum of its output, multiplied by its rank plus one."""
     own = values(RANK, rows).requires_grad_()
     (collective(own).sum() * (RANK + 1)).backward()
     return own.grad

@@ -1,4 +1,4 @@
-"""Ranks on shares of a batch, against plain PyTorch on the whole of it."""
+"""Compares ranks that train on shares of a batch with plain PyTorch on the whole batch."""
 
 import copy
 

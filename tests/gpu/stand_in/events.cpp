@@ -7,7 +7,7 @@ using stand_in::shareable;
 
 namespace {
 
-/// Of an event that other processes see.
+/// The shared state of an interprocess event.
 struct record_counts {
   std::atomic<std::uint64_t> made;
   std::atomic<std::uint64_t> reached;

@@ -12,8 +12,8 @@
 #include <memory>
 #include <mutex>
 
-#include <hvcore/platform/memory.hpp>
-#include <hvcore/support/bytes.hpp>
+#include <hvcore/detail/os/memory.hpp>
+#include <hvcore/detail/support/bytes.hpp>
 
 namespace stand_in {
 
@@ -37,22 +37,22 @@ void synchronize_device();
 
 class stream {
  public:
-  /// Null for a handle that is not a stream.
+  /// Returns null for a handle that is not a stream.
   static std::shared_ptr<stream> find(cudaStream_t handle);
 
   explicit stream(int device) : device_(device) {}
 
   [[nodiscard]] int device() const { return device_; }
 
-  /// Returns the work's number, from 1.
+  /// Queues work and returns its number. The numbers start at 1.
   std::uint64_t push(std::function<void()> work);
   std::uint64_t pushed();
 
-  /// Whether that much work is done. Asking starts it.
+  /// Returns whether the work up to that number is done. Asking makes the stream start on it.
   bool has_reached(std::uint64_t number);
   void wait_for(std::uint64_t number);
 
-  /// The stream's thread. Returns when the stream is closed and empty.
+  /// Runs on the stream's thread, and returns when the stream is closed and empty.
   void serve();
   void close();
 
@@ -74,7 +74,7 @@ class stream {
   bool closed_ = false;
 };
 
-/// Zeroed memory that other processes can open, and that knows how many have.
+/// Zeroed memory that other processes can open. It counts those that have it open.
 class shareable {
  public:
   explicit shareable(std::size_t size);

@@ -1,5 +1,5 @@
-// Running a kernel. Blocks run last first, and their threads one after another. If they meet at
-// __syncthreads(), each is a coroutine.
+// Runs a kernel on the CPU. Blocks run in reverse order, and their threads one after another. If a
+// kernel calls __syncthreads(), each of its threads is a coroutine.
 
 #include <ucontext.h>
 
@@ -85,7 +85,7 @@ class block_runner {
   ucontext_t scheduler_{};
 };
 
-/// Returns whether that was its first use on the current device.
+/// Marks a kernel as loaded, and returns whether this is its first use on the current device.
 bool note_use(const void* kernel) {
   static std::mutex mutex;
   static auto& loaded = *new std::set<std::pair<int, const void*>>;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <map>
 #include <optional>
 #include <string>
@@ -26,7 +27,7 @@ struct allocation {
   std::shared_ptr<void> pages;  // A `shareable` if it is plain or imported.
 };
 
-/// Negative if the processor has none.
+/// The memory protection key of GPU memory is negative if the processor has no such keys.
 int protection_key() {
   static const int key = ::pkey_alloc(0, PKEY_DISABLE_ACCESS);
   return key;
@@ -52,7 +53,7 @@ class allocation_table {
     return start;
   }
 
-  /// The allocation that holds the whole range.
+  /// Finds the allocation that holds the whole range.
   std::optional<allocation> around(const void* pointer, std::size_t size) {
     const std::lock_guard lock(mutex_);
     const auto* const start = static_cast<const std::byte*>(pointer);
@@ -88,7 +89,7 @@ void fill_with_rubbish(std::byte* start, std::size_t size) {
   std::memset(start, 0x7b, std::min<std::size_t>(size, 1 << 20));
 }
 
-/// Ends next to a page that nothing may touch.
+/// The memory ends just before a guard page, so that an overrun crashes.
 cudaError_t allocate_private(void** pointer, std::size_t size, origin from) {
   if (size > capacity) {
     return failed(cudaErrorMemoryAllocation);
@@ -128,11 +129,31 @@ file_descriptor open_elsewhere(const cudaIpcMemHandle_t& handle) {
   return file;
 }
 
+thread_local bool is_gpu_thread = false;
+struct sigaction earlier_fault_action;
+
+/// A real GPU reports an illegal address where the stand-in's threads get SIGSEGV. A fault of any
+/// other thread repeats after this handler has returned, and then gets the earlier action.
+void report_illegal_address(int /*signal*/) {
+  if (is_gpu_thread) {
+    stand_in::broken_rule("work in a stream touches only memory that is still allocated");
+  }
+  ::sigaction(SIGSEGV, &earlier_fault_action, nullptr);
+}
+
+int install_fault_handler() {
+  struct sigaction action{};
+  action.sa_handler = report_illegal_address;
+  return ::sigaction(SIGSEGV, &action, &earlier_fault_action);
+}
+
 }  // namespace
 
 namespace stand_in {
 
 void become_gpu() {
+  [[maybe_unused]] static const int installed = install_fault_handler();
+  is_gpu_thread = true;
   if (protection_key() >= 0) {
     ::pkey_set(protection_key(), 0);
   }
@@ -223,7 +244,8 @@ cudaError_t cudaMemsetAsync(void* to, int value, std::size_t size, cudaStream_t 
   return cudaSuccess;
 }
 
-/// Pageable memory has been read, or written, when this returns. Any other has not.
+/// As in CUDA, pageable memory has been read or written when this returns. A copy between other
+/// kinds of memory is only queued.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
   const auto found = stand_in::stream::find(stream);

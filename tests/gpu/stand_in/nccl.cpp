@@ -12,7 +12,7 @@ using stand_in::broken_rule;
 using stand_in::message;
 using stand_in::network;
 
-/// Work in a stream keeps it alive.
+/// Queued work shares the ownership of a communicator, and so keeps it alive.
 struct ncclComm : std::enable_shared_from_this<ncclComm> {
   std::shared_ptr<ncclComm> self;
   std::shared_ptr<stand_in::shareable> memory;
@@ -20,7 +20,7 @@ struct ncclComm : std::enable_shared_from_this<ncclComm> {
   int size = 0;
   bool is_blocking = true;
   int groups = 0;
-  std::function<ncclResult_t()> in_progress;  // Polled until it says otherwise.
+  std::function<ncclResult_t()> in_progress;  // Polled while it returns ncclInProgress.
   std::atomic<int> running = 0;
   std::atomic<bool> aborted = false;
 
@@ -60,7 +60,7 @@ class sole_caller {
   static inline std::atomic<bool> inside = false;
 };
 
-/// Ends a call of which `rest` has yet to happen.
+/// Ends an NCCL call whose remaining work is `rest`.
 ncclResult_t leave_in_progress(ncclComm& comm, std::function<ncclResult_t()> rest) {
   if (!comm.is_blocking) {
     comm.in_progress = std::move(rest);
@@ -98,7 +98,7 @@ T combined(ncclRedOp_t op, T a, T b) {
   return static_cast<T>(op == ncclSum ? x + y : x * y);
 }
 
-/// One call, which joins the thread's group or is one by itself.
+/// Adds a call to the thread's open group, or runs it as a group of its own.
 class call {
  public:
   call(ncclComm_t comm, cudaStream_t stream, const stand_in::call_signature& signature)
@@ -145,7 +145,8 @@ void check_buffers(const void* input, std::size_t size, const void* output, std:
   }
 }
 
-/// A negative root is every rank. It goes from the last rank down, as NCCL's order is its own.
+/// A negative root gives every rank the result. The reduction starts at the last rank, because NCCL
+/// does not promise rank order.
 ncclResult_t reduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
                     ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
   const call made(comm, stream, {'r', count, type, op, static_cast<std::size_t>(root)});
@@ -172,7 +173,7 @@ ncclResult_t reduce(const void* from, void* to, std::size_t count, ncclDataType_
   return ncclGroupEnd();
 }
 
-/// Memory of the ids that this process has made and not yet used.
+/// Holds the shared memory of the ids that this process has made and not yet used.
 std::shared_ptr<stand_in::shareable>& unused_id() {
   thread_local std::shared_ptr<stand_in::shareable> memory;
   return memory;

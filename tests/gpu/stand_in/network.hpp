@@ -1,4 +1,4 @@
-// What NCCL's stand-in sends its bytes over: one channel for each ordered pair of ranks.
+// The network of NCCL's stand-in, which has one channel for each ordered pair of ranks.
 #pragma once
 
 #include <algorithm>
@@ -22,12 +22,12 @@ struct message {
   call_signature call;
 };
 
-/// In memory that the ranks share.
+/// This lies in memory that the ranks share.
 class network {
  public:
   static constexpr int max_ranks = 8;
 
-  /// By rank: 0 until it has joined, and then 1 + its GPU.
+  /// Each rank's entry is 0 until it has connected, and then its device number plus 1.
   std::array<std::atomic<int>, max_ranks> members;
   std::atomic<int> leaving;
   std::atomic<bool> has_aborted;  ///< Unfinished work then ends on every rank, with no result.

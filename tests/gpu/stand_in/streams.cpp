@@ -13,7 +13,7 @@ namespace {
 class stream_table {
  public:
   static stream_table& instance() {
-    static stream_table& table = *new stream_table;  // Its threads outlive main().
+    static stream_table& table = *new stream_table;  // Never freed: its threads outlive main().
     return table;
   }
 

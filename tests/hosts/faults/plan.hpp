@@ -1,4 +1,4 @@
-// What a seed stands for.
+// Derives a fault-injection trial from a seed: the backend, the hosts of the ranks, and the faults.
 #pragma once
 
 #include <algorithm>
@@ -9,25 +9,38 @@
 #include <string>
 #include <vector>
 
-#include <hvcore/backends/any/choice.hpp>
+#include <hvcore/detail/backends/any/choice.hpp>
 
 namespace faults {
 
-inline constexpr int most_ranks = 5;
+inline constexpr int max_ranks = 5;
 
-enum class phase : std::uint8_t { unborn, start_up, idle, negotiation, transfer, recovery, done };
-enum class harm : std::uint8_t {
+enum class phase : std::uint8_t {
+  not_started,
+  start_up,
+  idle,
+  negotiation,
+  transfer,
+  recovery,
+  done
+};
+enum class fault_kind : std::uint8_t {
   kill,
   stop,
-  cut,     ///< Of the link of the victim's host.
-  freeze,  ///< A cut, with all that host's ranks stopped, as a paused virtual machine's are.
+  cut,     ///< The victim's host is cut off from the network.
+  freeze,  ///< The host is cut off and all its ranks are stopped, as in a paused virtual machine.
 };
 
+/// A fault is injected `delay` after its victim has been seen in the phase `during`.
 struct fault {
-  harm does;
+  fault_kind kind;
   int victim;
   phase during;
   std::chrono::microseconds delay;
+
+  /// If this is not 0, the fault comes instead just before the victim sends its message with this
+  /// number, counted from 1 at the start of its recovery.
+  int at_message = 0;
 };
 
 struct plan {
@@ -35,8 +48,9 @@ struct plan {
     std::mt19937 random(seed);
     const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
     using enum hvcore::backend_kind;
-    backend = std::array{shm, gloo, shm_and_gloo}[below(3)];
-    hosts.resize(3 + below(most_ranks - 2));
+    constexpr std::array backends{shm, gloo, shm_and_gloo, ucx, shm_and_ucx};
+    backend = backends[seed % backends.size()];
+    hosts.resize(3 + below(max_ranks - 2));
     if (backend != shm) {
       std::ranges::generate(hosts.begin() + 1, hosts.end(), [&] { return below(3); });
       hosts[1 + below(size() - 1)] = 1;
@@ -49,29 +63,41 @@ struct plan {
       const int victim = (first_victim + index * (1 + below(size() - 1))) % size();
       const phase during = index == 0 ? static_cast<phase>(1 + below(4)) : phase::recovery;
       const int longest = during == phase::start_up || during == phase::recovery ? 8000 : 600;
-      faults.push_back({draw < 4 ? harm::kill : static_cast<harm>(draw - 3), victim, during,
-                        std::chrono::microseconds(below(1 + (longest >> below(5))))});
+      faults.push_back({draw < 4 ? fault_kind::kill : static_cast<fault_kind>(draw - 3), victim,
+                        during, std::chrono::microseconds(below(1 + (longest >> below(5))))});
     }
+  }
+
+  /// Makes a trial on four ranks, in which rank 3 dies and `aimed` then hits the recovery.
+  plan(hvcore::backend_kind on, const fault& aimed)
+      : backend(on),
+        hosts{0, 1, 2, 2},
+        background_thread(false),
+        faults{{fault_kind::kill, 3, phase::idle, {}}, aimed} {}
+
+  [[nodiscard]] const fault* aimed_at(int rank) const {
+    return faults.back().at_message != 0 && faults.back().victim == rank ? &faults.back() : nullptr;
   }
 
   [[nodiscard]] int size() const { return static_cast<int>(hosts.size()); }
 
   [[nodiscard]] std::string describe() const {
-    constexpr std::array harms{"kill", "stop", "cut off", "freeze"};
+    constexpr std::array kinds{"kill", "stop", "cut off", "freeze"};
     constexpr std::array phases{"", "start-up", "idle", "negotiation", "transfer", "recovery"};
     std::string text = std::string(to_string(backend)) + " on hosts ";
     for (const int host : hosts) {
       text += std::to_string(host);
     }
     for (const fault& each : faults) {
-      text += std::string("; ") + harms[static_cast<int>(each.does)] + " rank " +
+      text += std::string("; ") + kinds[static_cast<int>(each.kind)] + " rank " +
               std::to_string(each.victim) + " in " + phases[static_cast<int>(each.during)];
+      text += each.at_message != 0 ? " at message " + std::to_string(each.at_message) : "";
     }
     return text;
   }
 
   hvcore::backend_kind backend;
-  std::vector<int> hosts;  ///< By rank.
+  std::vector<int> hosts;  ///< This gives the host of each rank.
   bool background_thread;
   std::vector<fault> faults;
 };

@@ -1,4 +1,4 @@
-// One rank of a job that is to be harmed. It checks every result that it is given.
+// One rank of a fault-injection trial. It trains elastically and checks every result that it gets.
 #pragma once
 
 #include <fcntl.h>
@@ -15,9 +15,11 @@
 #include <vector>
 
 #include <hvcore/backends/any.hpp>
+#include <hvcore/detail/os/file.hpp>
 #include <hvcore/elastic.hpp>
 
 #include "hosts/faults/plan.hpp"
+#include "hosts/faults/send_hook.hpp"
 #include "support/expect.hpp"
 #include "support/scoped_environment.hpp"
 
@@ -25,13 +27,16 @@ namespace faults {
 
 using clock = std::chrono::steady_clock;
 
-/// Shared between the ranks and the process that harms them.
-struct bulletin {
-  std::array<std::atomic<phase>, most_ranks> phases;
-  std::array<std::atomic<clock::time_point>, most_ranks> first_error_at;
-  std::array<std::atomic<unsigned>, most_ranks> finished_with;  ///< A bit for each rank, or 0.
-  std::array<std::array<char, 400>, most_ranks> last_error;
-  std::atomic<bool> timed_out;  ///< As some rank's first error.
+/// The ranks share this memory with the process that injects the faults. Arrays are indexed by
+/// rank.
+struct shared_status {
+  std::array<std::atomic<phase>, max_ranks> phases;
+  std::array<std::atomic<clock::time_point>, max_ranks> first_error_at;
+  /// This has a bit for each member of the group that the rank finished in. It is 0 until then.
+  std::array<std::atomic<unsigned>, max_ranks> finished_with;
+  std::array<std::array<char, 400>, max_ranks> last_error;
+  std::array<std::atomic<int>, max_ranks> attempts;  ///< How often the rank has begun to train.
+  std::atomic<bool> timed_out;  ///< It is set if any rank's first error was a timeout.
   std::atomic<bool> may_finish;
 };
 
@@ -39,12 +44,13 @@ class rank_process {
   using communicator = hvcore::communicator<hvcore::any_backend>;
 
  public:
-  rank_process(const plan& job, int rank, bulletin& board) : job_(job), id_(rank), board_(board) {
+  rank_process(const plan& job, int rank, shared_status& status)
+      : job_(job), id_(rank), status_(status) {
     state_.track("step", step_);
     state_.track("sum", sum_);
   }
 
-  /// Throws at a wrong result, a wrong kind of error or a leak.
+  /// Throws if the rank gets a wrong result or the wrong kind of error, or leaks a resource.
   void run() {
     const std::string host = "/run/netns/h" + std::to_string(job_.hosts[id_]);
     const hvcore::detail::file_descriptor network(::open(host.c_str(), O_RDONLY | O_CLOEXEC));
@@ -67,7 +73,7 @@ class rank_process {
  private:
   static constexpr std::size_t rows = 60;
 
-  /// Descriptors, threads and mappings of shared memory.
+  /// Counts the process's descriptors, threads and mappings of shared memory.
   static std::size_t resources_held() {
     std::size_t count = 0;
     for (const char* list : {"/proc/self/fd", "/proc/self/task"}) {
@@ -80,15 +86,15 @@ class rank_process {
     return count;
   }
 
-  void enter(phase next) { board_.phases[id_] = next; }
+  void enter(phase next) { status_.phases[id_] = next; }
 
   void note(const hvcore::error& problem) {
-    std::snprintf(board_.last_error[id_].data(), board_.last_error[id_].size(), "%s",
+    std::snprintf(status_.last_error[id_].data(), status_.last_error[id_].size(), "%s",
                   problem.what());
-    if (board_.first_error_at[id_].load() == clock::time_point()) {
-      board_.first_error_at[id_] = clock::now();
+    if (status_.first_error_at[id_].load() == clock::time_point()) {
+      status_.first_error_at[id_] = clock::now();
       if (dynamic_cast<const hvcore::timeout_error*>(&problem) != nullptr) {
-        board_.timed_out = true;
+        status_.timed_out = true;
       }
     }
   }
@@ -98,16 +104,24 @@ class rank_process {
                                           {"HVCORE_SIZE", std::to_string(job_.size())},
                                           {"HVCORE_JOB", "faults"},
                                           {"HVCORE_ADDRESS", "10.0.0.1:29600"}};
+    // This rank must still be waiting when its link comes back, since that is the dangerous case.
+    const fault* aimed = job_.aimed_at(id_);
+    const bool is_cut_victim = aimed != nullptr && aimed->kind == fault_kind::cut;
     enter(phase::start_up);
     communicator comm(hvcore::any_backend(job_.backend),
-                      {.timeout = hvcore::seconds(1),
+                      {.timeout = hvcore::seconds(is_cut_victim ? 6 : 1),
                        .start_timeout = hvcore::seconds(1),
                        .background_thread = job_.background_thread,
                        .log_level = hvcore::log_level::off});
-    board_.finished_with[id_] = hvcore::run_elastic(comm, state_, [&](communicator& current) {
+    status_.finished_with[id_] = hvcore::run_elastic(comm, state_, [&](communicator& current) {
+      messages_until_stop = 0;
+      ++status_.attempts[id_];
       try {
         return train(current);
       } catch (const hvcore::error& problem) {
+        if (aimed != nullptr) {
+          messages_until_stop = std::exchange(aimed, nullptr)->at_message;
+        }
         note(problem);
         enter(phase::recovery);
         throw;
@@ -131,21 +145,21 @@ class rank_process {
       if (++step_ % 2 == 0) {
         state_.commit();
       }
-      int may_finish = board_.may_finish ? 1 : 0;
+      int may_finish = status_.may_finish ? 1 : 0;
       comm.allreduce(hvcore::tensor_view(&may_finish, {}), {.op = hvcore::reduce_op::min});
       good_steps += may_finish;
     }
     return members;
   }
 
-  /// Whoever has been lost, `sum_` must cover every row of every step once.
+  /// Whichever ranks have been lost, `sum_` must include every row of every step exactly once.
   void sum_rows_in_any_order(communicator& comm) {
     const hvcore::row_range share = hvcore::shard_rows(rows, comm.rank(), comm.size());
     std::array<std::uint64_t, rows> values{};
     std::iota(&values[share.first], &values[share.first] + share.count, step_ * rows + share.first);
     std::vector<hvcore::request> requests;
-    for (std::size_t turn = 0; turn < rows; ++turn) {
-      const std::size_t row = (turn + share.first) % rows;
+    for (std::size_t index = 0; index < rows; ++index) {
+      const std::size_t row = (index + share.first) % rows;
       requests.push_back(comm.allreduce_async(hvcore::tensor_view(&values[row], {}),
                                               {.name = "row " + std::to_string(row)}));
     }
@@ -169,7 +183,7 @@ class rank_process {
 
   const plan& job_;
   int id_;
-  bulletin& board_;
+  shared_status& status_;
   hvcore::elastic_state state_;
   std::uint64_t step_ = 0;
   std::uint64_t sum_ = 0;

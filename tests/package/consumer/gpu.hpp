@@ -1,3 +1,4 @@
+// Both CUDA translation units include every GPU header through this one.
 #pragma once
 
 #include <cstdio>
@@ -7,7 +8,7 @@
 #include <hvcore/backends/cuda_staged.hpp>
 #include <hvcore/backends/nccl.hpp>
 
-/// Whether a backend works, or else says that there is no GPU.
+/// Returns whether the backend either works or reports that there is no GPU.
 template <class Backend>
 bool works_or_explains() try {
   hvcore::communicator<Backend> comm;

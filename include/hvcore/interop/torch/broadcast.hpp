@@ -1,4 +1,4 @@
-// Giving every rank one rank's model and optimizer.
+// Copies one rank's LibTorch model and optimizer to all ranks.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -9,6 +9,7 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <hvcore/interop/torch/views.hpp>
@@ -31,7 +32,8 @@ inline torch::serialize::InputArchive archive_of(const std::string& bytes,
   return archive;
 }
 
-/// The same memory as real numbers, each once, for a buffer that is complex or expanded.
+/// Returns a view that hvcore can broadcast to, even if the tensor is complex or expanded. It
+/// covers the same memory as real numbers, and has each element only once.
 inline torch::Tensor distinct_elements(const torch::Tensor& tensor) {
   if (tensor.layout() != torch::kStrided || tensor.is_nested()) {
     return tensor;
@@ -60,19 +62,25 @@ void broadcast_all(communicator<Backend>& comm,
 
 }  // namespace detail::libtorch
 
+/// Overwrites the model's parameters on every rank with those of rank `options.root`. Every rank
+/// must call it. Throws mismatch_error if the ranks' models differ, and usage_error for a tensor
+/// whose type, layout or device is not supported.
 template <class Backend>
 void broadcast_parameters(communicator<Backend>& comm, const torch::nn::Module& model,
                           const broadcast_options& options = {}) {
   detail::libtorch::broadcast_all(comm, model.named_parameters(), "parameters", options);
 }
 
+/// Does what broadcast_parameters() does for the model's buffers, such as the running statistics of
+/// batch normalization.
 template <class Backend>
 void broadcast_buffers(communicator<Backend>& comm, const torch::nn::Module& model,
                        const broadcast_options& options = {}) {
   detail::libtorch::broadcast_all(comm, model.named_buffers(), "buffers", options);
 }
 
-/// All that the optimizer saves: its state, also where only the root has any, and its options.
+/// Gives every rank all that the optimizer of rank `options.root` saves: its state and its options.
+/// The other ranks need not have any state yet. Every rank must call it.
 template <class Backend>
 void broadcast_optimizer_state(communicator<Backend>& comm, torch::optim::Optimizer& optimizer,
                                const broadcast_options& options = {}) {

@@ -1,3 +1,4 @@
+// Wraps a LibTorch optimizer, so that its steps use gradients that are reduced over all ranks.
 #pragma once
 
 #include <torch/optim/lbfgs.h>
@@ -12,26 +13,32 @@
 #include <utility>
 #include <vector>
 
-#include <hvcore/interop/torch/gradient_hook.hpp>
-#include <hvcore/interop/torch/optimizer_shards.hpp>
-#include <hvcore/interop/torch/sent_gradient.hpp>
+#include <hvcore/detail/interop/torch/gradient_hook.hpp>
+#include <hvcore/detail/interop/torch/optimizer_shards.hpp>
+#include <hvcore/detail/interop/torch/sent_gradient.hpp>
 #include <hvcore/training/gradient_reducer.hpp>
 
 namespace hvcore {
 
-/// Makes any LibTorch optimizer data-parallel: call step() and zero_grad() on this instead. With
-/// overlap, each gradient is reduced while the backward pass goes on. The communicator and the
-/// optimizer must outlive it. Neither copyable nor movable, since hooks refer to it.
+/// Makes any LibTorch optimizer data-parallel. Call step() and zero_grad() on this object instead
+/// of on the optimizer. With `reducer_options::overlap`, each gradient is reduced while the
+/// backward pass goes on.
+///
+/// Every rank must call the functions that are described as collective. The communicator and the
+/// optimizer must outlive the object. It can be neither copied nor moved, because autograd's hooks
+/// point to it.
 template <class Backend>
 class distributed_optimizer {
  public:
-  /// Collective. Every rank gets rank 0's parameters, buffers and optimizer state.
+  /// Gives every rank the parameters, buffers and optimizer state of rank 0. It is collective.
+  /// Load, move and freeze the model's parameters first. Throws mismatch_error if the ranks' models
+  /// or options differ, and usage_error if a parameter or option is not supported.
   distributed_optimizer(communicator<Backend>& comm, torch::optim::Optimizer& optimizer,
                         const torch::nn::Module& model, const reducer_options& options = {})
       : comm_(comm),
         optimizer_(optimizer),
         entries_(list_parameters(model, options)),
-        listed_(count_parameters()),
+        parameter_count_(count_parameters()),
         passes_per_step_(options.passes_per_step),
         reducer_(comm, describe_parameters(), marked_once(options)) {
     broadcast_buffers(comm, model, {.name = name_for("buffers"), .stream = options.stream});
@@ -46,8 +53,12 @@ class distributed_optimizer {
   distributed_optimizer(const distributed_optimizer&) = delete;
   distributed_optimizer& operator=(const distributed_optimizer&) = delete;
 
-  /// Collective. Ends the reductions, so that grad() holds the result, and may be changed before
-  /// step(). With `max_norm`, returns the norm before clipping.
+  /// Completes the step's reductions. After that, grad() holds the reduced gradient, which may be
+  /// read or changed before step(). It is collective, but a second call in the same step does
+  /// nothing. Returns the norm before clipping if `max_norm` is set.
+  ///
+  /// Throws usage_error if it finds that a gradient was changed while it was being reduced, or that
+  /// a parameter was added, moved or unfrozen after the construction.
   std::optional<double> synchronize() {
     if (!is_synchronized_) {
       check_parameters_are_unchanged();
@@ -56,21 +67,23 @@ class distributed_optimizer {
     return norm_;
   }
 
-  /// Collective.
+  /// Calls synchronize() and then the optimizer's step(). It is collective.
   void step() {
     synchronize();
-    std::ranges::for_each(shards_, &shard::follow_gradient);
+    std::ranges::for_each(shards_, &shard::take_gradient);
     optimizer_.step();
     end_step();
   }
 
-  /// For an optimizer that evaluates the loss itself, as LBFGS does. It sees the average loss.
+  /// Takes a step of an optimizer that evaluates the loss itself, as LBFGS does. After each
+  /// evaluation, the gradients are reduced and the loss is averaged over the ranks. It is
+  /// collective, and returns what the optimizer returns.
   torch::Tensor step(const torch::optim::Optimizer::LossClosure& closure) {
     torch::Tensor loss = optimizer_.step([&] {
       torch::Tensor own = closure().detach().clone();
       is_synchronized_ = false;
       synchronize();
-      std::ranges::for_each(shards_, &shard::follow_gradient);
+      std::ranges::for_each(shards_, &shard::take_gradient);
       comm_.allreduce(view_of(own), {.name = name_for("loss"),
                                      .op = reduce_op::average,
                                      .stream = reducer_.options().stream});
@@ -80,14 +93,16 @@ class distributed_optimizer {
     return loss;
   }
 
-  /// Collective. Gives up the gradients of a step.
+  /// Skips the step and clears the gradients, even if some ranks have run no backward pass. It is
+  /// collective.
   void discard() {
     forget_passes();
     reducer_.discard();
     zero_grad();
   }
 
-  /// If gradients are being reduced it discards them, and then all ranks must do that.
+  /// Clears the gradients, as the optimizer's zero_grad() does. After a backward pass that no step
+  /// has followed, it also discards the step, and then all ranks must call it or discard().
   void zero_grad(bool set_to_none = true) {
     bool has_sent = false;
     for (std::size_t index = 0; index < entries_.size(); ++index) {
@@ -100,7 +115,7 @@ class distributed_optimizer {
     is_synchronized_ = false;
     const torch::NoGradGuard outside_the_graph;
     for (entry& each : entries_) {
-      each.lent.reset();
+      each.in_place.reset();
       torch::Tensor& gradient = each.value.mutable_grad();
       if (each.is_optimized && gradient.defined()) {
         gradient = set_to_none ? torch::Tensor() : gradient.detach().zero_();
@@ -108,8 +123,8 @@ class distributed_optimizer {
     }
   }
 
-  /// Collective if `sharded`. Writes what the plain optimizer would, for any number of ranks to
-  /// load.
+  /// Writes what the optimizer would write if it were not wrapped, so that any number of ranks can
+  /// load it. It is collective if `sharded` is set.
   void save(torch::serialize::OutputArchive& archive) {
     for (shard& each : shards_) {
       each.merge(comm_, {.name = name_for("state"), .stream = reducer_.options().stream});
@@ -118,8 +133,8 @@ class distributed_optimizer {
     std::ranges::for_each(shards_, &shard::split);
   }
 
-  /// Collective if `sharded`. Leaves the optimizer whole and on its own, to be used or wrapped
-  /// anew.
+  /// Ends the wrapping. The optimizer gets its whole parameters and state back, and may be used
+  /// alone or wrapped again. It is collective if `sharded` is set.
   void release() {
     zero_grad();
     hooks_.clear();
@@ -133,25 +148,31 @@ class distributed_optimizer {
  private:
   using shard = detail::libtorch::optimizer_shard;
 
+  /// One distinct parameter of the model or the optimizer.
   struct entry {
     std::string name;
     torch::Tensor value;
-    bool is_optimized = false;
-    bool is_trained = false;
-    const void* address = nullptr;
-    torch::Tensor bucket{};  ///< Its gradient in the fusion buffer.
-    std::size_t passes = 0;
-    std::optional<detail::libtorch::sent_gradient> sent{};  ///< Or due to be, without overlap.
-    torch::Tensor lent{};  ///< grad(), while it is reduced where it lies.
+    bool is_optimized = false;      ///< The optimizer lists it.
+    bool is_trained = false;        ///< The optimizer lists it, and it requires a gradient.
+    const void* address = nullptr;  ///< The address of its value when the optimizer was wrapped.
+    torch::Tensor buffered{};       ///< Its gradient in the reducer's fusion buffer.
+    std::size_t passes = 0;         ///< The backward passes of this step that have reached it.
+
+    /// This is set once the gradient is complete. Without overlap, it is only sent later.
+    std::optional<detail::libtorch::sent_gradient> sent{};
+
+    /// This holds grad() while that is being reduced in place, without a copy.
+    torch::Tensor in_place{};
   };
 
-  /// Passes add up in grad(), and only their sum goes to the reducer.
+  /// Returns the reducer's options. Autograd adds up the passes of a step in grad(), so the reducer
+  /// sees only their sum, as one pass.
   static reducer_options marked_once(reducer_options options) {
     options.passes_per_step = 1;
     return options;
   }
 
-  /// Each once: the model's, and then any others of the optimizer's.
+  /// Lists each parameter once: first the model's, and then any that only the optimizer has.
   [[nodiscard]] std::vector<entry> list_parameters(const torch::nn::Module& model,
                                                    const reducer_options& options) const {
     if (options.sharded && dynamic_cast<torch::optim::LBFGS*>(&optimizer_) != nullptr) {
@@ -189,7 +210,7 @@ class distributed_optimizer {
     std::vector<parameter> all;
     std::map<const void*, const entry*> by_address;
     for (entry& each : entries_) {
-      const detail::text what = detail::concat({"the parameter ", detail::in_quotes(each.name)});
+      const std::string what = detail::concat({"the parameter ", detail::in_quotes(each.name)});
       each.address = detail::libtorch::view_of(each.value, what).data();
       all.push_back(
           {each.name, view_of(detail::libtorch::in_memory_order(each.value)), !each.is_trained});
@@ -210,10 +231,11 @@ class distributed_optimizer {
     return reducer_.options().name + " " + call;
   }
 
+  /// Hooks a trained parameter, and shards it if that was asked for.
   void attach(std::size_t index) {
     entry& each = entries_[index];
-    // A gradient may outlive this, and then keeps the memory alive.
-    each.bucket = torch::from_blob(
+    // The tensor shares ownership of the buffer, because grad() may outlive this object.
+    each.buffered = torch::from_blob(
         reducer_.gradient(index).data(), each.value.sizes(), each.value.strides(),
         [memory = reducer_.buffer().memory()](void* /*data*/) {}, each.value.options());
     hooks_.emplace_back(each.value, [this, index] { count_pass(index); });
@@ -222,6 +244,7 @@ class distributed_optimizer {
     }
   }
 
+  /// Autograd calls this whenever it has added to a parameter's gradient.
   void count_pass(std::size_t index) {
     entry& each = entries_[index];
     is_synchronized_ = false;
@@ -238,40 +261,44 @@ class distributed_optimizer {
     }
   }
 
-  /// A copy goes, so that nothing which the application does to grad() races with the reduction.
+  /// Sends a copy of grad(), so that nothing that the application does to grad() can race with the
+  /// reduction.
   void send_copy(std::size_t index) {
     const torch::NoGradGuard outside_the_graph;
     entry& each = entries_[index];
     torch::Tensor& gradient = each.value.mutable_grad();
-    if (gradient.has_storage() && gradient.is_alias_of(each.bucket)) {
+    if (gradient.has_storage() && gradient.is_alias_of(each.buffered)) {
       gradient = gradient.clone();
     }
-    each.bucket.copy_(gradient.to_dense());
+    each.buffered.copy_(gradient.to_dense());
     reducer_.mark_ready(index);
-    each.lent.reset();  // From a step that failed.
+    each.in_place.reset();  // A step that failed may have left it set.
   }
 
-  /// For the end of a step, when the application cannot touch grad() before the result is there.
+  /// Sends a gradient at the end of a step. The application cannot touch grad() before the result
+  /// is there, so the copy can often be avoided.
   void send_at_end(std::size_t index) {
     entry& each = entries_[index];
     const torch::Tensor& gradient = each.value.grad();
-    if (can_be_lent(gradient, each.value)) {
-      each.lent = gradient;
+    if (can_reduce_in_place(gradient, each.value)) {
+      each.in_place = gradient;
       reducer_.mark_ready(index, view_of(detail::libtorch::in_memory_order(gradient)));
     } else {
       send_copy(index);
     }
   }
 
-  /// Whether it is laid out as the value is, and nobody else would see it change.
-  static bool can_be_lent(const torch::Tensor& gradient, const torch::Tensor& value) {
+  /// Returns whether the gradient is laid out like the value, and no other tensor would see it
+  /// change.
+  static bool can_reduce_in_place(const torch::Tensor& gradient, const torch::Tensor& value) {
     const bool is_plain = gradient.is_cpu() && gradient.layout() == torch::kStrided &&
                           !gradient.requires_grad() && !gradient.is_neg();
     if (!is_plain || gradient.dtype() != value.dtype() || gradient.sizes() != value.sizes() ||
         gradient.strides() != value.strides()) {
       return false;
     }
-    const bool owns_its_memory = gradient.storage().resizable();  // from_blob()'s does not.
+    // A tensor from from_blob() borrows its memory, and its storage cannot be resized.
+    const bool owns_its_memory = gradient.storage().resizable();
     return owns_its_memory && gradient.use_count() == 1 && gradient.storage().use_count() == 1;
   }
 
@@ -282,22 +309,24 @@ class distributed_optimizer {
     }
   }
 
-  /// Replicas would drift apart without a word.
+  /// Throws usage_error after a change that the reducer cannot follow. Otherwise the replicas of
+  /// the model would silently drift apart.
   void check_parameters_are_unchanged() const {
     constexpr const char* advice =
         " since the distributed_optimizer was made; release() it, and make a new one";
     if (is_released_) {
       detail::raise<usage_error>({"the distributed_optimizer has been released"});
     }
-    if (count_parameters() != listed_) {
+    if (count_parameters() != parameter_count_) {
       detail::raise<usage_error>({"the optimizer's list of parameters has changed", advice});
     }
     for (const entry& each : entries_) {
-      const bool was_thawed = each.is_optimized && !each.is_trained && each.value.grad().defined();
-      if (was_thawed || (each.is_trained && each.value.data_ptr() != each.address)) {
-        detail::raise<usage_error>({"the parameter ", detail::in_quotes(each.name),
-                                    was_thawed ? " has been unfrozen" : " has been moved or loaded",
-                                    advice});
+      const bool was_unfrozen =
+          each.is_optimized && !each.is_trained && each.value.grad().defined();
+      if (was_unfrozen || (each.is_trained && each.value.data_ptr() != each.address)) {
+        detail::raise<usage_error>(
+            {"the parameter ", detail::in_quotes(each.name),
+             was_unfrozen ? " has been unfrozen" : " has been moved or loaded", advice});
       }
     }
   }
@@ -306,22 +335,24 @@ class distributed_optimizer {
     const entry* changed = nullptr;
     for (std::size_t index = 0; index < entries_.size(); ++index) {
       entry& each = entries_[index];
-      if (each.sent && !each.sent->is_still(each.value.grad())) {
+      if (each.sent && !each.sent->is_unchanged(each.value.grad())) {
         changed = &each;
       }
       if (!reducer_.is_marked(index) && each.is_trained && each.value.grad().defined()) {
-        each.sent.reset();   // It holds the tensor too.
-        send_at_end(index);  // One that was set by hand, or only zeroed, counts too.
+        // A gradient that was set by hand, or only zeroed, is sent too. `sent` is cleared first,
+        // because its reference to the gradient would rule out a reduction in place.
+        each.sent.reset();
+        send_at_end(index);
       }
     }
     forget_passes();
     norm_ = reducer_.finish();
     for (std::size_t index = 0; index < entries_.size(); ++index) {
       entry& each = entries_[index];
-      const bool has_result = each.lent.defined() && each.lent.is_same(each.value.grad());
-      each.lent.reset();
+      const bool has_result = each.in_place.defined() && each.in_place.is_same(each.value.grad());
+      each.in_place.reset();
       if (reducer_.was_used(index) && !has_result) {
-        each.value.mutable_grad() = each.bucket.detach();
+        each.value.mutable_grad() = each.buffered.detach();
       }
     }
     is_synchronized_ = true;
@@ -341,14 +372,16 @@ class distributed_optimizer {
   communicator<Backend>& comm_;
   torch::optim::Optimizer& optimizer_;
   std::vector<entry> entries_;
-  std::size_t listed_;
+  std::size_t parameter_count_;
   std::size_t passes_per_step_;
   gradient_reducer<Backend> reducer_;
   std::deque<shard> shards_;
   std::optional<double> norm_;
   bool is_released_ = false;
   std::atomic<bool> is_synchronized_ = false;
-  std::deque<detail::libtorch::gradient_hook> hooks_;  // Last, so that they go first.
+
+  // The hooks come last, so that they are removed before the members that they use are destroyed.
+  std::deque<detail::libtorch::gradient_hook> hooks_;
 };
 
 }  // namespace hvcore

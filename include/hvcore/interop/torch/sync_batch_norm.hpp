@@ -1,3 +1,4 @@
+// A LibTorch batch normalization layer whose statistics cover the batch of all ranks.
 #pragma once
 
 #include <torch/autograd.h>
@@ -16,25 +17,26 @@
 namespace hvcore {
 namespace detail::libtorch {
 
-/// A layer's calls on its communicator, whose type is forgotten. Both take doubles on the CPU.
-struct batch_norm_link : torch::CustomClassHolder {
+/// The collectives that a layer makes, with the communicator's type erased. Both take tensors of
+/// doubles on the CPU.
+struct batch_norm_ops : torch::CustomClassHolder {
   std::function<torch::Tensor(const torch::Tensor&)> allgather;
   std::function<void(const torch::Tensor&)> allreduce;
 };
 
-/// Of each channel, over all ranks.
+/// The number of values, the mean and the biased variance of each channel, over all ranks.
 struct batch_statistics {
   double count = 0;
   torch::Tensor mean;
   torch::Tensor variance;
 };
 
-/// Half types are normalised in float.
+/// Returns the type in which the input is normalised, which is at least float.
 inline torch::ScalarType working_type(const torch::Tensor& input) {
   return torch::promote_types(input.scalar_type(), torch::kFloat32);
 }
 
-/// Every dimension but the channels'.
+/// Returns all dimensions of the input except dimension 1, which counts the channels.
 inline std::vector<std::int64_t> batch_dimensions(const torch::Tensor& input) {
   std::vector<std::int64_t> dimensions{0};
   for (std::int64_t dimension = 2; dimension < input.dim(); ++dimension) {
@@ -43,15 +45,16 @@ inline std::vector<std::int64_t> batch_dimensions(const torch::Tensor& input) {
   return dimensions;
 }
 
-/// A value for each channel, shaped to go with `input`.
+/// Reshapes and converts one value for each channel, so that it broadcasts against `input`.
 inline torch::Tensor by_channel(const torch::Tensor& values, const torch::Tensor& input) {
   std::vector<std::int64_t> sizes(static_cast<std::size_t>(input.dim()), 1);
   sizes[1] = input.size(1);
   return values.to(input.device(), working_type(input)).view(sizes);
 }
 
-/// Ranks share means and variances, not sums of squares, which would cancel.
-inline batch_statistics measure(const torch::Tensor& input, const batch_norm_link& link) {
+/// Computes the statistics of the whole batch. It is collective. The ranks share means and
+/// variances, because a variance computed from sums of squares loses precision by cancellation.
+inline batch_statistics measure(const torch::Tensor& input, const batch_norm_ops& ops) {
   const torch::NoGradGuard outside_the_graph;
   const torch::Tensor own = torch::zeros({1, 3, input.size(1)}, torch::kFloat64);
   if (input.numel() != 0) {
@@ -61,7 +64,7 @@ inline batch_statistics measure(const torch::Tensor& input, const batch_norm_lin
     own[0][1].copy_(mean);
     own[0][2].copy_(variance);
   }
-  const std::vector<torch::Tensor> all = link.allgather(own).unbind(1);
+  const std::vector<torch::Tensor> all = ops.allgather(own).unbind(1);
   const auto count = all[0].sum(0)[0].item<double>();
   if (count < 2) {
     raise<usage_error>({"batch norm needs more than one value for each channel, over all ranks"});
@@ -70,78 +73,87 @@ inline batch_statistics measure(const torch::Tensor& input, const batch_norm_lin
   return {count, mean, (all[0] * (all[2] + (all[1] - mean).square())).sum(0) / count};
 }
 
-/// `(input - mean) / deviation`, where those two depend on every rank's input.
+/// The autograd function `(input - mean) / deviation`. The mean and the deviation depend on the
+/// inputs of all ranks, so the backward pass needs an allreduce.
 class normalise : public torch::autograd::Function<normalise> {
  public:
   static torch::Tensor forward(torch::autograd::AutogradContext* context,
                                const torch::Tensor& input, const batch_statistics& batch,
-                               double epsilon, const c10::intrusive_ptr<batch_norm_link>& link) {
-    const torch::Tensor gain = by_channel((batch.variance + epsilon).rsqrt(), input);
-    torch::Tensor output = (input - by_channel(batch.mean, input)).mul_(gain);
-    context->save_for_backward({output, gain});
+                               double epsilon, const c10::intrusive_ptr<batch_norm_ops>& ops) {
+    const torch::Tensor inverse_deviation = by_channel((batch.variance + epsilon).rsqrt(), input);
+    torch::Tensor output = (input - by_channel(batch.mean, input)).mul_(inverse_deviation);
+    context->save_for_backward({output, inverse_deviation});
     context->saved_data["count"] = batch.count;
-    context->saved_data["link"] = c10::IValue::make_capsule(link);
+    context->saved_data["ops"] = c10::IValue::make_capsule(ops);
     return output;
   }
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& slopes) {
+                                                 const torch::autograd::variable_list& gradients) {
     if (torch::GradMode::is_enabled()) {
       raise<usage_error>({"sync_batch_norm has no second derivative, so it cannot create_graph"});
     }
     const torch::autograd::variable_list saved = context->get_saved_variables();
     const torch::Tensor& output = saved[0];
-    const torch::Tensor& slope = slopes[0];
+    const torch::Tensor& gradient = gradients[0];
     const std::vector<std::int64_t> batch = batch_dimensions(output);
-    const torch::Tensor sums = torch::stack({slope.sum(batch), (slope * output).sum(batch)})
+    const torch::Tensor sums = torch::stack({gradient.sum(batch), (gradient * output).sum(batch)})
                                    .to(torch::kCPU, torch::kFloat64);
-    static_cast<batch_norm_link&>(*context->saved_data["link"].toCapsule()).allreduce(sums);
+    static_cast<batch_norm_ops&>(*context->saved_data["ops"].toCapsule()).allreduce(sums);
     const torch::Tensor means = sums / context->saved_data["count"].toDouble();
-    const torch::Tensor result =
-        (slope - by_channel(means[0], output)).addcmul_(output, by_channel(means[1], output), -1);
+    const torch::Tensor result = (gradient - by_channel(means[0], output))
+                                     .addcmul_(output, by_channel(means[1], output), -1);
     return {result.mul_(saved[1]), {}, {}, {}};
   }
 };
 
 }  // namespace detail::libtorch
 
-/// Batch norm over the batch of all ranks, for an input of any dimensions from (N, C) on. It has
-/// the members and the saved form of torch::nn::BatchNorm2d. While it uses the batch's statistics,
-/// forward and backward are collective. The communicator must outlive it.
+/// Batch normalization over the batch of all ranks, for inputs of shape (N, C, ...). It has the
+/// members and the saved form of torch::nn::BatchNorm2d. The ranks' shares may be uneven or empty.
+///
+/// Whenever the layer uses the statistics of the batch, every rank must run its forward and
+/// backward passes. It has no second derivative. The communicator must outlive the layer.
 class sync_batch_norm_impl : public torch::nn::BatchNormImplBase<0, sync_batch_norm_impl> {
  public:
-  /// Without a `name` for its calls, ranks must make their layers in the same order.
+  /// `name` is the prefix of the names of the layer's calls. If it is empty, a name is generated,
+  /// and all ranks must then construct their layers in the same order.
   template <class Backend>
   sync_batch_norm_impl(communicator<Backend>& comm, const torch::nn::BatchNormOptions& chosen,
                        std::string name = {})
       : BatchNormImplBase(chosen) {
     name = name.empty() ? comm.unique_name("batch_norm") : name;
-    link_->allgather = [&comm, name](const torch::Tensor& own) {
+    ops_->allgather = [&comm, name](const torch::Tensor& own) {
       return to_torch(comm.allgather(view_of(own), {.name = name + " forward"}));
     };
-    link_->allreduce = [&comm, name](const torch::Tensor& sums) {
+    ops_->allreduce = [&comm, name](const torch::Tensor& sums) {
       comm.allreduce(view_of(sums), {.name = name + " backward"});
     };
   }
 
+  /// Normalises the input. When it uses the batch's statistics, it throws usage_error if the input
+  /// has the wrong number of channels, or if all ranks together have fewer than two values for each
+  /// channel.
   torch::Tensor forward(const torch::Tensor& input) {
     namespace libtorch = detail::libtorch;
     if (!is_training() && options.track_running_stats()) {
       return BatchNormImplBase::forward(input);
     }
     _check_input_dim(input);
-    const libtorch::batch_statistics batch = libtorch::measure(input, *link_);
+    const libtorch::batch_statistics batch = libtorch::measure(input, *ops_);
     if (options.track_running_stats()) {
       track(batch);
     }
-    const torch::Tensor plain = libtorch::normalise::apply(input, batch, options.eps(), link_);
+    const torch::Tensor plain = libtorch::normalise::apply(input, batch, options.eps(), ops_);
+    // The backward pass needs `plain`, and the next layer may work in place, so it gets a copy.
     const torch::Tensor output = options.affine()
                                      ? torch::addcmul(libtorch::by_channel(bias, input), plain,
                                                       libtorch::by_channel(weight, input))
-                                     : plain.clone();  // What follows may work in place.
+                                     : plain.clone();
     return output.to(input.scalar_type());
   }
 
+  /// Prints the layer's name and its number of channels.
   void pretty_print(std::ostream& stream) const override {
     stream << "hvcore::sync_batch_norm(" << options.num_features() << ")";
   }
@@ -156,6 +168,7 @@ class sync_batch_norm_impl : public torch::nn::BatchNormImplBase<0, sync_batch_n
   }
 
  private:
+  /// Updates the running statistics.
   void track(const detail::libtorch::batch_statistics& batch) {
     num_batches_tracked += 1;
     const std::optional<double> momentum = options.momentum();
@@ -165,10 +178,11 @@ class sync_batch_norm_impl : public torch::nn::BatchNormImplBase<0, sync_batch_n
         (batch.variance * (batch.count / (batch.count - 1))).to(running_var.options()), share);
   }
 
-  c10::intrusive_ptr<detail::libtorch::batch_norm_link> link_ =
-      c10::make_intrusive<detail::libtorch::batch_norm_link>();
+  c10::intrusive_ptr<detail::libtorch::batch_norm_ops> ops_ =
+      c10::make_intrusive<detail::libtorch::batch_norm_ops>();
 };
 
+/// Defines sync_batch_norm, the module holder through which a model uses the layer.
 TORCH_MODULE_IMPL(sync_batch_norm, sync_batch_norm_impl);
 
 }  // namespace hvcore

@@ -1,3 +1,5 @@
+// Converts LibTorch's tensors to views, and hvcore's results to LibTorch's tensors, without
+// copying.
 #pragma once
 
 #include <torch/types.h>
@@ -18,7 +20,7 @@ namespace detail::libtorch {
 
 using type_pair = std::pair<torch::ScalarType, element_type>;
 
-inline constexpr std::array<type_pair, 13> types{{
+inline constexpr auto types = std::to_array<type_pair>({
     {torch::kInt8, element_type::int8},
     {torch::kInt16, element_type::int16},
     {torch::kInt32, element_type::int32},
@@ -32,22 +34,25 @@ inline constexpr std::array<type_pair, 13> types{{
     {torch::kFloat32, element_type::float32},
     {torch::kFloat64, element_type::float64},
     {torch::kBool, element_type::boolean},
-}};
+});
 
-/// `what` names the tensor in errors.
+static_assert(std::ranges::is_permutation(types, all_element_types, {}, &type_pair::second),
+              "hvcore: every element type needs exactly one LibTorch dtype");
+
+/// Does what the public view_of() does, and calls the tensor `what` in error messages.
 inline any_view view_of(const torch::Tensor& tensor, std::string_view what) {
-  const auto refuse_if = [&](bool is_wrong, const auto&... problem) {
+  const auto reject_if = [&](bool is_wrong, const auto&... problem) {
     if (is_wrong) {
       raise<usage_error>({what, " ", c10::str(problem...), ", which hvcore does not support"});
     }
   };
-  refuse_if(!tensor.defined(), "is undefined");
-  refuse_if(tensor.is_nested(), "is nested");
-  refuse_if(tensor.layout() != torch::kStrided, "has the layout ", tensor.layout());
-  refuse_if(!tensor.is_cpu() && !tensor.is_cuda(), "is on the device ", tensor.device());
+  reject_if(!tensor.defined(), "is undefined");
+  reject_if(tensor.is_nested(), "is nested");
+  reject_if(tensor.layout() != torch::kStrided, "has the layout ", tensor.layout());
+  reject_if(!tensor.is_cpu() && !tensor.is_cuda(), "is on the device ", tensor.device());
   const auto* const type = std::ranges::find(types, tensor.scalar_type(), &type_pair::first);
-  refuse_if(type == types.end(), "has the dtype ", tensor.scalar_type());
-  refuse_if(tensor.is_neg(), "has a pending negation");
+  reject_if(type == types.end(), "has the dtype ", tensor.scalar_type());
+  reject_if(tensor.is_neg(), "has a pending negation");
   return {tensor.data_ptr(), type->second,
           shape(std::span(tensor.sizes().data(), tensor.sizes().size())),
           stride_list(std::span(tensor.strides().data(), tensor.strides().size())),
@@ -56,13 +61,15 @@ inline any_view view_of(const torch::Tensor& tensor, std::string_view what) {
 
 }  // namespace detail::libtorch
 
-/// Keep the tensor alive while the view is in use. Autograd does not see what is written through
-/// it. Throws usage_error, naming a dtype, layout or device that hvcore does not have.
+/// Returns a view of `tensor`, which the caller must keep alive while the view is in use. Autograd
+/// does not see writes through the view. Throws usage_error if hvcore does not support the tensor's
+/// dtype, layout or device.
 inline any_view view_of(const torch::Tensor& tensor) {
   return detail::libtorch::view_of(tensor, "the tensor");
 }
 
-/// Hands a result over without a copy. `gpu` is the communicator's device(), if it lies there.
+/// Moves `values` into a torch::Tensor without copying the elements. For a tensor in GPU memory,
+/// pass the communicator's device() as `gpu`. Throws usage_error if the elements are opaque.
 inline torch::Tensor to_torch(any_tensor&& values, int gpu = 0) {
   namespace libtorch = detail::libtorch;
   const auto* const type =

@@ -1,6 +1,6 @@
 // What tests can ask of the stand-in for CUDA and NCCL.
 //
-// It has eight GPUs. Streams are as late as they may be: work starts only when something waits for
+// It has eight GPUs. Streams run as late as CUDA allows: work starts only when something waits for
 // it, or after 20 ms. New memory is filled with rubbish and freed memory is unmapped. Where the
 // processor has protection keys, host code that touches GPU memory crashes. A call that breaks one
 // of these documented rules fails, or ends the process with the rule's name:
@@ -11,7 +11,7 @@
 // - NCCL gets GPU memory, the same call on every rank, and in-place buffers at the right offset;
 // - NCCL is called by one thread at a time, and not while a non-blocking call is in progress;
 // - two NCCL ranks on one host do not share a GPU;
-// - events are queried in a way that spares graphs being captured.
+// - events are queried in a way that does not break the capture of a graph.
 //
 // As NCCL may, its teardown waits for every rank, and one rank's abort ends the others' work too.
 #pragma once
@@ -29,7 +29,7 @@ struct totals {
 
 totals& counted();
 
-/// Of the calling thread.
+/// Returns the label of the last NVTX range that the calling thread began.
 const std::string& last_profiler_range();
 
 /// From now on NCCL's work never ends, and its asynchronous error is set.

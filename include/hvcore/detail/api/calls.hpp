@@ -1,0 +1,61 @@
+// Turns the arguments and options of each public call into a `call`, which refers to them.
+#pragma once
+
+#include <hvcore/detail/interface/call.hpp>
+#include <hvcore/options.hpp>
+
+namespace hvcore::detail::calls {
+
+/// Makes a call of any kind. The collective's row in the table says which options it has.
+template <collective Kind, class Options>
+call make(view_list inputs, const Options& options) {
+  constexpr collective_row row = row_of(Kind);
+  static_assert(!row.traits.name.empty(), "hvcore: this collective has no row in row_of()");
+  call made;  // With a list of initialisers, GCC would clear it first.
+  made.header.kind = Kind;
+  made.name = options.name.view();
+  made.inputs = inputs;
+  made.run = row.run;
+  if constexpr (row.traits.reduces) {
+    made.header.op = options.op;
+    made.header.prescale = options.prescale;
+    made.header.postscale = options.postscale;
+  }
+  if constexpr (row.traits.has_root) {
+    made.header.root = options.root;
+  }
+  if constexpr (row.traits.takes_splits) {
+    made.splits = options.splits;
+  }
+  if constexpr (requires { options.compression; }) {
+    made.header.compression = options.compression;
+    made.codecs = options.compression.kernels();
+  }
+  if constexpr (requires { options.stream; }) {
+    made.stream = options.stream;
+  }
+  return made;
+}
+
+/// Makes a call whose results overwrite its inputs.
+template <collective Kind, class Options>
+call in_place(view_list tensors, const Options& options) {
+  call made = make<Kind>(tensors, options);
+  made.in_place = true;
+  return made;
+}
+
+/// Makes a call whose results go to `outputs`, which have the shapes of the inputs.
+template <collective Kind, class Options>
+call out_of_place(view_list inputs, view_list outputs, const Options& options) {
+  call made = make<Kind>(inputs, options);
+  made.outputs = outputs;
+  return made;
+}
+
+/// A joined rank takes part in whatever the others call, so it must be able to find any algorithm.
+inline call join() {
+  return {.header = {.kind = collective::join}, .find_algorithm = &algorithm_of};
+}
+
+}  // namespace hvcore::detail::calls

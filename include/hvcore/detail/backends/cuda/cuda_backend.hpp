@@ -1,0 +1,90 @@
+// The class template behind nccl_backend, cuda_ipc_backend and cuda_staged_backend.
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include <hvcore/detail/backends/cuda/cuda_device.hpp>
+#include <hvcore/detail/backends/cuda/hierarchical_ops.hpp>
+#include <hvcore/detail/transport/transport.hpp>
+
+namespace HVCORE_CUDA_NAMESPACE {
+
+/// A policy that makes the device_ops of a GPU backend over a connected `Host` backend. All ranks
+/// call its connect() together.
+template <class Ops, class Host>
+concept device_ops_over = requires(Host& host, const ops_context& context) {
+  { Ops::connect(host, context) } -> std::convertible_to<std::unique_ptr<device_ops>>;
+};
+
+/// Extends a host backend to tensors in GPU memory. `Host` negotiates and carries the tensors in
+/// host memory, and `Ops` carries those on the GPU. No constructor touches the GPU. If a rank's GPU
+/// cannot be used, the communicator's constructor throws backend_error on all ranks.
+template <backend Host, device_ops_over<Host> Ops>
+class cuda_backend : public Host {
+ public:
+  /// Uses a default-constructed `Host`. Local rank r takes the visible GPU `r % count`.
+  cuda_backend() = default;
+
+  /// Uses a default-constructed `Host`, and the GPU that has this CUDA device number.
+  explicit cuda_backend(int device) : device_(device) {}
+
+  /// Takes over `host`, which must not be connected yet.
+  explicit cuda_backend(Host host, std::optional<int> device = {})
+      : Host(std::move(host)), device_(device) {}
+
+  /// The communicator calls this on all ranks, after it has connected `Host`.
+  std::unique_ptr<device> connect_device(const device_context& context) {
+    Host& host = *this;
+    const auto check_peers = [&] {
+      if constexpr (watchful_backend<Host>) {
+        host.check_peers();
+      }
+    };
+    const auto make_ops = [&](const ops_context& on) -> std::unique_ptr<device_ops> {
+      return Ops::connect(host, on);
+    };
+    return make_device({context, check_peers}, make_ops);
+  }
+
+  /// A hierarchical_backend calls this if it spans several hosts and this backend is its `Local`.
+  std::unique_ptr<device> connect_device(const hierarchical::device_levels& levels) {
+    Host& host = *this;
+    const auto make_local = [&](const ops_context& on) -> std::unique_ptr<device_ops> {
+      return Ops::connect(host, on);
+    };
+    const auto make_ops = [&](const ops_context& on) -> std::unique_ptr<device_ops> {
+      return std::make_unique<hierarchical_ops>(on, levels, make_local);
+    };
+    return make_device({levels.world, levels.check_peers}, make_ops);
+  }
+
+  /// Splits `Host`. Each rank keeps its GPU.
+  cuda_backend split(std::span<const int> members)
+    requires splitting_backend<Host>
+  {
+    return cuda_backend(Host::split(members), device_);
+  }
+
+ private:
+  std::unique_ptr<device> make_device(host_group group, ops_factory make_ops) {
+    std::unique_ptr<device> made(new cuda_device(std::move(group), device_, make_ops));
+    device_ = made->ordinal();
+    return made;
+  }
+
+  std::optional<int> device_;
+};
+
+}  // namespace HVCORE_CUDA_NAMESPACE
+
+namespace hvcore::detail {
+
+/// A cuda_backend changes none of the exchanges and transfers of its host backend.
+template <class Host, class Ops>
+inline constexpr bool only_forwards<cuda::cuda_backend<Host, Ops>> = only_forwards<Host>;
+
+}  // namespace hvcore::detail

@@ -1,0 +1,129 @@
+// Sets up UCX for one communicator: its configuration, context and worker.
+#pragma once
+
+#include <ucp/api/ucp.h>
+#include <unistd.h>
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include <hvcore/detail/os/ip_address.hpp>
+#include <hvcore/detail/os/thread.hpp>
+#include <hvcore/detail/support/environment.hpp>
+
+namespace hvcore::detail::ucx {
+
+/// Throws backend_error unless `status` is a success. `attempt` completes "UCX cannot ...".
+inline void check(ucs_status_t status, std::string_view attempt) {
+  if (status != UCS_OK) {
+    raise<backend_error>({"UCX cannot ", attempt, ": ", ucs_status_string(status)});
+  }
+}
+
+inline bool has_rdma() {
+  return ::access("/dev/infiniband", F_OK) == 0;
+}
+
+/// UCX's configuration: the user's UCX_ variables, and hvcore's defaults for the others.
+class configuration {
+ public:
+  /// `address` is where the other ranks reach this one over TCP.
+  explicit configuration(const ip_address& address) {
+    ucp_config_t* read = nullptr;
+    check(ucp_config_read(nullptr, nullptr, &read), "read its UCX_ variables");
+    config_.reset(read);
+    // A send that UCX has copied may count as complete, and yet move only in a later call, which a
+    // trainer may not make for a long time. A zero-copy send completes when it has left.
+    set_default("ZCOPY_THRESH", "1");
+    // Each segment costs a system call.
+    set_default("TCP_TX_SEG_SIZE", segment_size);
+    set_default("TCP_RX_SEG_SIZE", segment_size);
+    // A blocking connect() would be out of the watchdog's reach.
+    set_default("TCP_CONN_NB", "y");
+    // A rank may exit while its last send is still in the socket's buffer. A keepalive message to
+    // that socket would make the kernel reset it, and drop the data.
+    set_default("KEEPALIVE_INTERVAL", "inf");
+    if (has_rdma()) {
+      return;
+    }
+    // Without RDMA, the data takes the same interface as hvcore's own connections. A rendezvous
+    // would save no copy there, and would cost a round trip.
+    set_default("TLS", "tcp");
+    set_default("RNDV_THRESH", "inf");
+    if (const std::string interface = interface_with(address); !interface.empty()) {
+      set_default("NET_DEVICES", interface.c_str());
+    }
+  }
+
+  [[nodiscard]] const ucp_config_t* get() const { return config_.get(); }
+
+  /// Describes the sizes of TCP segments. UCX aborts if it receives a longer one than it expects.
+  static std::string segment_sizes() {
+    const auto size_in = [](const variable& given) {
+      return std::string(given.is_set() ? given.value() : segment_size);
+    };
+    return concat({size_in(variable("UCX_TCP_TX_SEG_SIZE")), " and ",
+                   size_in(variable("UCX_TCP_RX_SEG_SIZE"))});
+  }
+
+ private:
+  static constexpr const char* segment_size = "256k";
+
+  void set_default(std::string_view name, const char* value) {
+    if (const std::string full_name = concat({"UCX_", name});
+        !variable(full_name.c_str()).is_set()) {
+      // ucp_config_modify() passes a name that is not its own to every transport, without a prefix.
+      const std::string key(name.starts_with("TCP_") ? name.substr(4) : name);
+      check(ucp_config_modify(config_.get(), key.c_str(), value), concat({"set ", full_name}));
+    }
+  }
+
+  std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config_{nullptr, &ucp_config_release};
+};
+
+/// A worker is UCX's progress engine. One thread at a time may use it.
+class worker {
+ public:
+  explicit worker(const ip_address& address) {
+    const blocked_signals for_ucxs_thread;
+    ucp_params_t features{};
+    features.field_mask = UCP_PARAM_FIELD_FEATURES;
+    features.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+    ucp_context_h context = nullptr;
+    check(ucp_init(&features, configuration(address).get(), &context),
+          "start (see UCX_TLS and UCX_NET_DEVICES)");
+    context_.reset(context);
+
+    ucp_worker_params_t threads{};
+    threads.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    threads.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+    ucp_worker_h made = nullptr;
+    check(ucp_worker_create(context, &threads, &made), "create a worker");
+    worker_.reset(made);
+    check(ucp_worker_get_efd(made, &descriptor_), "wait for events");
+  }
+
+  [[nodiscard]] ucp_worker_h get() const { return worker_.get(); }
+
+  /// Returns the descriptor that becomes readable at the first event after ucp_worker_arm().
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
+  /// Returns the bytes from which another worker can make an endpoint to this one.
+  [[nodiscard]] std::string address() const {
+    ucp_address_t* bytes = nullptr;
+    std::size_t size = 0;
+    check(ucp_worker_get_address(get(), &bytes, &size), "find its address");
+    const auto release = [&](ucp_address_t* owned) { ucp_worker_release_address(get(), owned); };
+    const std::unique_ptr<ucp_address_t, decltype(release)> owner(bytes, release);
+    return {reinterpret_cast<const char*>(bytes), size};
+  }
+
+ private:
+  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, &ucp_cleanup};
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, &ucp_worker_destroy};
+  int descriptor_ = -1;
+};
+
+}  // namespace hvcore::detail::ucx

@@ -1,0 +1,148 @@
+// The state that the algorithms of all collectives share.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include <hvcore/detail/engine/operation.hpp>
+#include <hvcore/detail/transport/host_workspace.hpp>
+#include <hvcore/detail/transport/transport.hpp>
+
+namespace hvcore::detail {
+
+/// An average is a sum with a divisor.
+inline reduce_rule rule_of(const call_header& header, int averaged_ranks) {
+  const bool averages = header.op == reduce_op::average;
+  return {.op = averages ? reduce_op::sum : header.op,
+          .divisor = averages ? averaged_ranks : 1,
+          .prescale = header.prescale,
+          .postscale = header.postscale};
+}
+
+/// Holds the ways to move data in host and GPU memory, the settings that shape transfers, and
+/// scratch lists. It belongs to the holder of the progress token.
+struct transfer_context {
+  [[gnu::cold]] transfer_context(transport& peers, const backend_properties& connected,
+                                 const config& settings)
+      : host{&peers, &host_work, connected.transfer_size, connected.pack_size},
+        properties(connected),
+        rank(connected.place.rank),
+        self(static_cast<std::size_t>(rank)),
+        ranks(static_cast<std::size_t>(connected.place.size)),
+        eager_size(std::min(connected.inline_size, negotiator::max_eager_size)),
+        fusion_threshold(settings.fusion_threshold),
+        average_over_joined(settings.average_over_joined),
+        sends(ranks),
+        receives(ranks),
+        offsets(ranks + 1),
+        // A small allreduce needs this only when it misses the fast path, which may be in any step.
+        inputs(ranks) {}
+
+  [[nodiscard]] const data_path& path_of(const operation& op) const {
+    return op.call.header.on_device ? gpu_path : host;
+  }
+
+  [[nodiscard]] std::size_t fusion_size(const data_path& in) const {
+    return std::min(fusion_threshold, in.transfer_size);
+  }
+
+  /// Whether the backend reads and writes the tensors of `op` where they lie, however many they
+  /// are.
+  [[nodiscard]] bool reduces_segments(const operation& op) const {
+    return op.contributors.empty() && op.call.header.op != reduce_op::adasum &&
+           path_of(op).ops->reduces_segments();
+  }
+
+  /// Takes the eager payloads of a round, in which `offers` ranks have sent one.
+  void set_eager_payloads(std::span<const eager_payload> payloads, std::size_t offers) {
+    eager_payloads = payloads.first(offers != 0 ? ranks : 0);
+    all_eager = offers == ranks;
+  }
+
+  /// Whether the round has brought all the data of a call that is not ragged.
+  [[nodiscard]] bool has_eager_data(const call_header& header) const {
+    return traits_of(header.kind).eager == eager_rule::input_of_root ? !eager_payloads.empty()
+                                                                     : all_eager;
+  }
+
+  /// These two work in the memory space of the current batch.
+  [[nodiscard]] collective_ops& ops() const { return *path->ops; }
+  [[nodiscard]] workspace& work() const { return *path->work; }
+
+  /// Copies some elements of an input to contiguous memory. A placeholder has no input to copy.
+  [[gnu::noinline]] void load(const operand& tensor, std::size_t first, std::size_t count,
+                              std::byte* to) const {
+    if (tensor.input.data != nullptr && count != 0) {
+      work().copy(copy_direction::gather, tensor.input, tensor.element_size(), first, count, to);
+    }
+  }
+
+  /// Copies contiguous elements into an output, if this rank has one.
+  [[gnu::noinline]] void store(const operand& tensor, std::size_t first, std::size_t count,
+                               const std::byte* from) const {
+    if (tensor.output.data != nullptr && count != 0) {
+      auto* const source = const_cast<std::byte*>(from);  // NOLINT(*-const-cast): only read.
+      work().copy(copy_direction::scatter, tensor.output, tensor.element_size(), first, count,
+                  source);
+    }
+  }
+
+  [[nodiscard]] std::size_t contributor_count(const operation& op) const {
+    return op.contributors.empty() ? ranks : op.contributors.size();
+  }
+
+  [[nodiscard]] int averaged_ranks(const operation& op) const {
+    return static_cast<int>(average_over_joined ? ranks : contributor_count(op));
+  }
+
+  [[nodiscard]] reduce_rule rule_of(const operation& op) const {
+    return detail::rule_of(op.call.header, averaged_ranks(op));
+  }
+
+  /// Gathers the same number of bytes of host memory from every rank, in rank order.
+  [[gnu::noinline]] void allgather_evenly(const_bytes own, std::byte* all) {
+    for (std::size_t index = 0; index <= ranks; ++index) {
+      offsets[index] = index * own.size();
+    }
+    host.ops->allgather(own, all, offsets);
+  }
+
+  /// Returns the scratch memory that a slice needs. Only Adasum and strided tensors that are not
+  /// sliced take more than that, and the excess is freed after each batch.
+  [[nodiscard]] std::size_t kept_scratch() const {
+    return path->transfer_size + ranks * cache_line;
+  }
+
+  host_workspace host_work;
+  data_path host;
+  data_path gpu_path;
+  const data_path* path = &host;
+  device* gpu = nullptr;
+  backend_properties properties;
+  int rank;
+  std::size_t self;  ///< The same as `rank`, with the type of an index.
+  std::size_t ranks;
+  std::size_t eager_size;  ///< The largest eager payload.
+  std::size_t fusion_threshold;
+  bool average_over_joined;
+
+  /// Each rank's eager payload for the current batch. The list is empty if no rank sent one.
+  std::span<const eager_payload> eager_payloads;
+  bool all_eager = false;  ///< Every rank sent one.
+
+  /// An algorithm sets this if it reduced its batch where it lay in a fusion buffer.
+  bool was_zero_copy = false;
+
+  // The algorithms build their arguments in these, which are kept for their capacity.
+  std::vector<const_bytes> sends;
+  std::vector<mutable_bytes> receives;
+  std::vector<std::size_t> offsets;
+  std::vector<std::size_t> sizes;
+  std::vector<std::size_t> rows;
+  std::vector<segment> segments;
+  std::vector<const std::byte*> inputs;
+};
+
+}  // namespace hvcore::detail

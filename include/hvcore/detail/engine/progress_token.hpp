@@ -1,0 +1,129 @@
+// The progress token is the right to use the round loop, and through it the backend. At most one
+// thread holds it, and the round loop can be reached in no other way.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
+#include <hvcore/detail/engine/connection.hpp>
+#include <hvcore/detail/engine/progress_thread.hpp>
+#include <hvcore/detail/engine/request_table.hpp>
+#include <hvcore/detail/engine/round_loop.hpp>
+#include <hvcore/detail/os/clock.hpp>
+#include <hvcore/detail/os/thread.hpp>
+
+namespace hvcore::detail {
+
+inline constexpr clock::time_point no_deadline = clock::time_point::max();
+
+/// Owns the round loop, and passes the progress token between threads. It keeps one promise: while
+/// work is pending, some thread either holds the token or has been woken to take it.
+///
+/// The engine's mutex guards all members but the round loop, which belongs to the holder of the
+/// token. Any thread may call has_waiters() and totals().
+class token_manager {
+ public:
+  [[gnu::cold]] token_manager(const connection& connected, completion_handler& handler,
+                              const request_table& table, progress_thread& thread)
+      : loop_(connected, handler), peers_(connected.peers()), table_(table), thread_(thread) {}
+
+  [[nodiscard]] bool is_free() const { return holder_ == thread_id(); }
+  [[nodiscard]] bool is_held_by(thread_id thread) const { return holder_ == thread; }
+  [[nodiscard]] bool has_waiters() const { return waiters_.load(std::memory_order_relaxed) != 0; }
+  [[nodiscard]] const counters& totals() const { return loop_.totals(); }
+
+  /// Whether there is work for the round loop. This is exact only while the token is free.
+  [[nodiscard]] bool has_work() const { return table_.has_work() || loop_is_busy_; }
+
+  /// Whether the GPU had unfinished batches when a holder of the token last looked.
+  [[nodiscard]] bool gpu_is_busy() const { return gpu_is_busy_; }
+  void set_gpu_busy(bool is_busy) { gpu_is_busy_ = is_busy; }
+
+  /// Sleeps until the token is released, a call finishes or the deadline passes. It may also return
+  /// for no reason. If the progress thread holds the token, this makes it give the token up.
+  [[gnu::cold]] void wait(engine_lock& lock, clock::time_point deadline) {
+    ++waiters_;
+    if (!is_free() && is_held_by(thread_.id())) {
+      peers_.interrupt();
+    }
+    if (deadline == no_deadline) {
+      changed_.wait(lock);
+    } else {
+      changed_.wait_until(lock, deadline);
+    }
+    --waiters_;
+    // The progress thread leaves the token to waiters, but this one may not want it any more.
+    if (is_free() && (has_work() || gpu_is_busy_)) {
+      thread_.request();
+    }
+  }
+
+  void wake_waiters() {
+    if (has_waiters()) {
+      changed_.notify_all();
+    }
+  }
+
+ private:
+  friend class progress_token;
+
+  [[gnu::always_inline]] void release() {
+    const thread_id last_holder = std::exchange(holder_, {});
+    loop_is_busy_ = loop_.is_busy();
+    if (has_waiters()) {
+      changed_.notify_all();
+    } else if ((has_work() || gpu_is_busy_) && last_holder != thread_.id()) {
+      thread_.request();
+    }
+  }
+
+  round_loop loop_;
+  transport& peers_;
+  const request_table& table_;
+  progress_thread& thread_;
+
+  thread_id holder_{};
+  bool loop_is_busy_ = false;  // As the last holder left it.
+  bool gpu_is_busy_ = false;
+  std::condition_variable changed_;
+  std::atomic<int> waiters_ = 0;  // The number of threads in wait().
+};
+
+/// Holds the progress token for its lifetime, and points to the round loop.
+///
+/// The engine's mutex must be locked when it is constructed and when it is destroyed. In between,
+/// the holder may unlock the mutex, so that other threads can submit calls.
+class progress_token {
+ public:
+  /// The token must be free.
+  explicit progress_token(token_manager& manager) : manager_(manager) {
+    manager_.holder_ = this_thread_id();
+  }
+
+  progress_token(const progress_token&) = delete;
+  progress_token& operator=(const progress_token&) = delete;
+  ~progress_token() { manager_.release(); }
+
+  round_loop* operator->() const { return &manager_.loop_; }
+
+ private:
+  token_manager& manager_;
+};
+
+/// Unlocks the engine's mutex for its lifetime. The engine_lock is bypassed, which saves its
+/// checks, and must not be used meanwhile.
+class scoped_unlock {
+ public:
+  explicit scoped_unlock(engine_lock& lock) : mutex_(*lock.mutex()) { mutex_.unlock(); }
+
+  scoped_unlock(const scoped_unlock&) = delete;
+  scoped_unlock& operator=(const scoped_unlock&) = delete;
+  ~scoped_unlock() { mutex_.lock(); }
+
+ private:
+  std::mutex& mutex_;
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,270 @@
+// The request table owns the operations of a rank, from submission until their results are taken.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <hvcore/detail/engine/fusion_registry.hpp>
+#include <hvcore/detail/engine/operation.hpp>
+#include <hvcore/detail/engine/validation.hpp>
+#include <hvcore/detail/negotiation/digest.hpp>
+#include <hvcore/detail/negotiation/mismatch.hpp>
+#include <hvcore/detail/support/hash_table.hpp>
+
+namespace hvcore::detail {
+
+/// It reuses operations, so that a steady step allocates nothing. The engine's mutex guards it.
+class request_table {
+ public:
+  request_table(const topology& place, std::size_t max_pending)
+      : place_(place), max_pending_(max_pending) {}
+
+  /// Validates a call and puts it in the inbox. If the call is invalid, this throws usage_error and
+  /// queues a rejected call in its place, which gives the other ranks a mismatch_error.
+  operation& submit(const call& request, device* gpu) {
+    const name_hashes name = hashes_of(request.name);
+    by_name_.prefetch(name.key);  // For enqueue().
+    operation& op = vacant_operation();
+    const bool on_device = gpu != nullptr && request.on_device();
+    try {
+      if (in_use_ - rejections_ >= max_pending_) {
+        raise<usage_error>({max_pending_, " requests are outstanding, which is the limit, ",
+                            "config::max_pending (HVCORE_MAX_PENDING)"});
+      }
+      validate(request, place_, gpu);
+      if (on_device) {
+        gpu->mark(op.inputs_ready, request.stream);
+      }
+    } catch (const usage_error& reason) {
+      reject(request, name, reason.what());
+    }
+    describe(op, request, name, on_device);
+    if (on_device && op.result != nullptr) {
+      op.result->gpu = gpu;
+      op.result->stream = request.stream;
+    }
+    enqueue(op, request, name.key);
+    return op;
+  }
+
+  /// Returns the key that a call with this name would get now, or 0 if the table is full or the
+  /// name is in use.
+  [[nodiscard]] std::uint64_t key_if_accepted(const name_hashes& name) {
+    const std::uint64_t key = name.key != 0 ? name.key : unnamed_key(joins_, sequence_ + 1);
+    const bool is_free = in_use_ == 0 || (in_use_ < max_pending_ && by_name_.find(key) == nullptr);
+    return is_free ? key : 0;
+  }
+
+  /// Counts a call that was matched without being submitted here, and returns its
+  /// descriptor::sequence.
+  std::uint64_t note_fast_path_call(std::uint64_t key) { return is_named(key) ? 0 : ++sequence_; }
+
+  [[nodiscard]] operation_queue& inbox() { return inbox_; }
+  [[nodiscard]] fusion_registry& fusion_buffers() { return fusion_buffers_; }
+
+  /// Whether the round loop has anything to take or to finish.
+  [[nodiscard]] bool has_work() const { return unfinished_ != 0 || !rejection_note_.empty(); }
+
+  [[nodiscard]] bool has_one_unfinished() const { return unfinished_ == 1; }
+
+  /// A call whose name is already in use may have no counterpart on the other ranks, so it is not
+  /// queued. It leaves this note instead, which the round loop takes and passes on to them.
+  [[nodiscard]] std::string& rejection_note() { return rejection_note_; }
+
+  /// Describes the last rejected call if the other ranks may not have heard of it yet.
+  [[nodiscard]] std::string_view unannounced_rejection() const {
+    return rejections_ != 0 || !rejection_note_.empty() ? std::string_view(last_rejection_) : "";
+  }
+
+  /// Rejected calls pile up if the other ranks never make their counterparts.
+  [[nodiscard]] bool has_too_many_rejections() const { return rejections_ > max_rejections; }
+
+  [[gnu::noinline]] void finish(operation& op) {
+    op.state = operation::stage::finished;
+    --unfinished_;
+    by_name_.prefetch(op.key);  // For release().
+    if (op.is_rejected()) {
+      --rejections_;
+      op.error = {};
+      release(op);
+    }
+  }
+
+  /// Frees the name and the memory of a finished operation.
+  [[gnu::noinline]] void release(operation& op) {
+    if (is_named(op.key) && !op.is_superseded) {
+      by_name_.erase(op.key);
+    }
+    op.state = operation::stage::vacant;
+    op.blocks.clear();
+    op.was_cancelled = false;
+    op.next = std::exchange(vacant_, &op);
+    --in_use_;
+  }
+
+  [[gnu::cold]] void cancel_pending() {
+    for (const std::unique_ptr<operation>& op : all_) {
+      if (op->state == operation::stage::pending) {
+        op->was_cancelled = true;
+        finish(*op);
+      }
+    }
+    inbox_.clear();
+    rejection_note_.clear();
+  }
+
+ private:
+  static constexpr std::size_t max_rejections = 1 << 16;
+
+  /// The operation stays vacant until enqueue(), so an exception before that leaks nothing.
+  operation& vacant_operation() {
+    if (vacant_ == nullptr) {
+      add_operation();
+    }
+    return *vacant_;
+  }
+
+  [[gnu::cold]] void add_operation() {
+    by_name_.reserve(all_.size() + 2);  // Then enqueue() cannot run out of memory.
+    vacant_ = all_.emplace_back(std::make_unique<operation>()).get();
+  }
+
+  void describe(operation& op, const call& request, const name_hashes& name,
+                bool on_device = false) {
+    op.call.header = request.header;
+    op.call.header.on_device = on_device;
+    op.last_batch = 0;
+    op.call.name.assign(request.name);
+    op.call.details.clear();
+    if (!request.details.empty()) {
+      append(op.call.details, {request.details});
+    }
+    op.splits.clear();
+    for (const std::size_t split : request.splits) {
+      op.splits.push_back(split);
+    }
+    op.codecs = request.codecs;
+    op.run = request.run;
+    op.find_algorithm = request.find_algorithm;
+    op.action = request.action;
+    op.result = request.result;
+    op.layouts.clear();
+    const std::size_t count = request.inputs.size();
+    if (op.call.tensors.size() != count || op.operands.size() != count) {
+      set_tensor_count(op, count);
+    }
+    call_hasher hash(op.call.header);
+    for (std::size_t index = 0; index < count; ++index) {
+      const raw_view input = request.inputs[index];
+      tensor_signature& signature = op.call.tensors[index];
+      signature.element = input.element;
+      overwrite(signature.extents, input.where->extents());
+      hash.add_tensor(input.element, input.where->extents());
+      const endpoint from = op.make_endpoint(input);
+      endpoint to;
+      if (request.has_outputs(place_.rank)) {
+        to = request.in_place ? from : op.make_endpoint(request.outputs[index]);
+      }
+      op.operands[index] = {.owner = &op,
+                            .signature = &signature,
+                            .kernels = input.kernels,
+                            .count = input.where->count(),
+                            .input = from,
+                            .output = to};
+    }
+    if (!request.details.empty() && !op.is_rejected()) {
+      hash.add_details(request.details);
+    }
+    op.digest = op.call_digest = hash.digest(name);
+    fusion_buffers_.place(op);
+  }
+
+  [[gnu::noinline]] static void set_tensor_count(operation& op, std::size_t count) {
+    op.call.tensors.resize(count);
+    op.operands.resize(count);
+  }
+
+  /// Throws usage_error if the name is in use.
+  void enqueue(operation& op, const call& request, std::uint64_t name_key) {
+    if (name_key != 0) {
+      operation*& holder_of_name = by_name_[name_key];
+      if (holder_of_name != nullptr && !holder_of_name->is_rejected()) {
+        op.blocks.clear();
+        reject_duplicate(request);
+      }
+      if (holder_of_name != nullptr) {
+        holder_of_name->is_superseded = true;
+      }
+      holder_of_name = &op;
+    }
+    vacant_ = op.next;
+    if (vacant_ != nullptr) {
+      vacant_->prefetch_tensors();
+      if (vacant_->next != nullptr) {
+        vacant_->next->prefetch_record();
+      }
+    }
+    ++in_use_;
+    ++unfinished_;
+    op.state = operation::stage::pending;
+    op.is_superseded = false;
+    op.call.sequence = 0;
+    op.key = name_key;
+    if (op.is_join()) {
+      // The ranks have made different numbers of unnamed calls, so all start counting again.
+      ++joins_;
+      sequence_ = 0;
+    } else if (name_key == 0) {
+      op.call.sequence = ++sequence_;
+      op.key = unnamed_key(joins_, sequence_);
+    }
+    inbox_.push(op);
+  }
+
+  [[noreturn, gnu::cold]] void reject(const call& request, const name_hashes& name,
+                                      std::string_view reason) {
+    const std::string_view kind = traits_of(request.header.kind).name;
+    const std::string details = concat({kind, ": ", reason});
+    operation& op = vacant_operation();
+    describe(op,
+             {.header = {.kind = collective::rejected},
+              .name = request.name.substr(0, max_name_length),
+              .details = details},
+             name);
+    enqueue(op, request, name.key);
+    ++rejections_;
+    last_rejection_ = concat({kind, " of ", label_of(op.call), ": ", reason});
+    raise<usage_error>({last_rejection_});
+  }
+
+  [[noreturn, gnu::cold]] void reject_duplicate(const call& request) {
+    last_rejection_ =
+        concat({traits_of(request.header.kind).name, " of ", in_quotes(request.name),
+                ": the name is already in flight; wait for its request before using it again"});
+    rejection_note_ = std::string_view(last_rejection_);
+    raise<usage_error>({last_rejection_});
+  }
+
+  topology place_;
+  std::size_t max_pending_;
+  fusion_registry fusion_buffers_;
+
+  std::vector<std::unique_ptr<operation>> all_;
+  operation* vacant_ = nullptr;     // A stack that is linked through `next`.
+  operation_queue inbox_;           // The round loop has yet to take these.
+  hash_table<operation*> by_name_;  // The latest call of each name that is in use.
+  std::size_t in_use_ = 0;
+  std::size_t unfinished_ = 0;
+  std::size_t rejections_ = 0;
+  std::uint64_t joins_ = 0;
+  std::uint64_t sequence_ = 0;  // The number of unnamed calls since the last join.
+  std::string rejection_note_;
+  std::string last_rejection_;
+};
+
+}  // namespace hvcore::detail

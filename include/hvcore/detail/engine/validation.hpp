@@ -1,0 +1,183 @@
+// The checks of a call that one rank can make by itself. Each throws usage_error.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include <hvcore/any_view.hpp>
+#include <hvcore/backend.hpp>
+#include <hvcore/detail/interface/call.hpp>
+#include <hvcore/detail/kernels/cpu/overlap.hpp>
+#include <hvcore/detail/support/floating_point.hpp>
+#include <hvcore/detail/transport/device.hpp>
+#include <hvcore/limits.hpp>
+
+namespace hvcore::detail {
+
+inline void check_has_memory(const raw_view& view) {
+  if (view.data == nullptr && view.where->count() != 0) {
+    raise<usage_error>(
+        {"a tensor of shape ", shape_text(view.where->extents()), " has a null pointer"});
+  }
+}
+
+/// All tensors of a call must be in one memory space. A rank with a GPU also checks that each
+/// pointer really is in the space that its view claims.
+[[gnu::cold]] inline void check_space(const raw_view& view, bool on_device, const device* gpu) {
+  if (gpu == nullptr) {
+    raise<usage_error>({"this backend cannot use GPU memory"});
+  }
+  if (view.on_device != on_device) {
+    raise<usage_error>({"the tensors of one call must all be in host memory or all in GPU memory"});
+  }
+  if (view.where->count() != 0) {
+    gpu->check_pointer(view.data, on_device);
+  }
+  if (on_device && view.element.type != element_type::opaque &&
+      reinterpret_cast<std::uintptr_t>(view.data) % view.element.size != 0) {
+    raise<usage_error>({"a tensor in GPU memory is not aligned to its elements"});
+  }
+}
+
+inline void check_memory(const raw_view& view, bool on_device, const device* gpu) {
+  check_has_memory(view);
+  if (gpu != nullptr || view.on_device) {
+    check_space(view, on_device, gpu);
+  }
+}
+
+inline void check_writable(const raw_view& output) {
+  if (!output.where->is_contiguous() && may_repeat_elements(*output.where)) {
+    raise<usage_error>({"the output's strides make some of its elements coincide"});
+  }
+}
+
+/// An output must have the result's type and shape. If either of the two has one dimension, only
+/// the numbers of elements must be equal.
+[[gnu::noinline]] inline void check_output(const raw_view& output, element_info element,
+                                           const shape& extents) {
+  const shape& given = output.where->extents();
+  const bool one_is_flat = given.size() == 1 || extents.size() == 1;
+  if (output.element != element || output.where->count() != element_count(extents, element.size) ||
+      (!one_is_flat && given != extents)) {
+    raise<usage_error>({"the output is ", to_string(output.element), " ", shape_text(given),
+                        " but the result is ", to_string(element), " ", shape_text(extents)});
+  }
+  check_writable(output);
+}
+
+[[noreturn, gnu::cold]] inline void raise_overlap() {
+  raise<usage_error>({"the input and the output overlap without being the same elements"});
+}
+
+inline void check_disjoint(const raw_view& input, const raw_view& output) {
+  if (overlap(input.data, *input.where, output.data, *output.where, input.element.size)) {
+    raise_overlap();
+  }
+}
+
+inline void check_disjoint(const_bytes input, const_bytes output) {
+  if (overlap(input, output)) {
+    raise_overlap();
+  }
+}
+
+inline void check_reduction(const call_header& header) {
+  if (!is_enumerator(header.op) || !is_enumerator(header.compression)) {
+    raise<usage_error>({"op or compression is not one of its enumerators"});
+  }
+  if (!is_finite(header.prescale) || !is_finite(header.postscale)) {
+    raise<usage_error>({"prescale is ", header.prescale, " and postscale is ", header.postscale,
+                        "; both must be finite"});
+  }
+}
+
+inline void check_reducible(const call_header& header, element_info element) {
+  if (is_floating(element.type)) {
+    return;
+  }
+  if (element.type == element_type::opaque) {
+    raise<usage_error>({to_string(element), " cannot be reduced"});
+  }
+  if (header.op == reduce_op::adasum) {
+    raise<usage_error>({"adasum needs floating-point elements, not ", to_string(element)});
+  }
+  if (element.type == element_type::boolean &&
+      (header.op == reduce_op::average || header.prescale != 1 || header.postscale != 1)) {
+    raise<usage_error>({"bool cannot be averaged or scaled"});
+  }
+}
+
+[[gnu::noinline]] inline void check_splits(std::span<const std::size_t> splits, std::size_t rows,
+                                           std::size_t ranks) {
+  if (splits.empty()) {
+    if (rows % ranks != 0) {
+      raise<usage_error>({rows, " rows do not divide among ", ranks, " ranks; give splits"});
+    }
+    return;
+  }
+  if (splits.size() != ranks) {
+    raise<usage_error>({"there are ", splits.size(), " splits for ", ranks, " ranks"});
+  }
+  std::size_t left = rows;
+  for (const std::size_t split : splits) {
+    if (split > left) {
+      raise<usage_error>({"the splits add up to more than the input's ", rows, " rows"});
+    }
+    left -= split;
+  }
+}
+
+inline void check_tensor(const call& request, std::size_t index, const topology& place,
+                         bool on_device, const device* gpu) {
+  const collective_traits& traits = traits_of(request.header.kind);
+  const raw_view input = request.inputs[index];
+  check_memory(input, on_device, gpu);
+  if (traits.reduces) {
+    check_reducible(request.header, input.element);
+  }
+  if (traits.needs_rows && input.where->extents().empty()) {
+    raise<usage_error>({"a scalar has no rows; give it the shape [1]"});
+  }
+  if (traits.takes_splits) {
+    check_splits(request.splits, input.where->extents()[0], static_cast<std::size_t>(place.size));
+  }
+  if (request.in_place) {
+    check_writable(input);
+  } else if (request.has_outputs(place.rank)) {
+    const raw_view output = request.outputs[index];
+    check_output(output, input.element, input.where->extents());
+    check_memory(output, on_device, gpu);
+    if (output.data != input.data || !same_strides(*input.where, *output.where)) {
+      check_disjoint(input, output);
+    }
+  }
+}
+
+/// Throws if the call is wrong, whatever the other ranks do. `gpu` is null on a host backend.
+inline void validate(const call& request, const topology& place, const device* gpu) {
+  const call_header& header = request.header;
+  if (request.name.size() > max_name_length) {
+    raise<usage_error>(
+        {"the name has ", request.name.size(), " bytes; the limit is ", max_name_length});
+  }
+  if (!request.validation_error.empty()) {
+    raise<usage_error>({request.validation_error});
+  }
+  if (header.root < 0 || header.root >= place.size) {
+    raise<usage_error>({"root is ", header.root, " but the ranks are 0 to ", place.size - 1});
+  }
+  check_reduction(header);
+  if (!request.in_place && request.has_outputs(place.rank) &&
+      request.outputs.size() != request.inputs.size()) {
+    raise<usage_error>(
+        {"there are ", request.inputs.size(), " inputs but ", request.outputs.size(), " outputs"});
+  }
+  const bool on_device = gpu != nullptr && request.on_device();
+  for (std::size_t index = 0; index < request.inputs.size(); ++index) {
+    check_tensor(request, index, place, on_device, gpu);
+  }
+}
+
+}  // namespace hvcore::detail

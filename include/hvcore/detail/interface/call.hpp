@@ -1,0 +1,53 @@
+// A call in the form in which the typed API hands it to the engine.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include <hvcore/any_view.hpp>
+#include <hvcore/detail/interface/output_allocator.hpp>
+#include <hvcore/detail/negotiation/call_header.hpp>
+#include <hvcore/detail/support/function_ref.hpp>
+
+namespace hvcore::detail {
+
+struct setup_context;
+
+/// The work of a set-up call. The holder of the progress token does it once the call is matched.
+using setup_action = function_ref<void(const setup_context&)>;
+
+/// Refers to the caller's arguments. The engine copies what it needs when the call is submitted.
+struct call {
+  call_header header{};
+  std::string_view name{};
+  view_list inputs{};
+  view_list outputs{};  ///< Empty if the call is `in_place` or if `result` allocates the outputs.
+  bool in_place = false;
+  std::span<const std::size_t> splits{};
+  std::string_view details{};           ///< See descriptor::details.
+  std::string_view validation_error{};  ///< Not empty if the API has already found the call wrong.
+  const compression_kernels* codecs = nullptr;
+  algorithm run = nullptr;
+  algorithm (*find_algorithm)(collective) = nullptr;  ///< Only a join has this.
+  const setup_action* action = nullptr;
+  output_allocator* result = nullptr;
+  cuda_stream stream = nullptr;
+
+  [[nodiscard]] bool on_device() const { return inputs.size() != 0 && inputs[0].on_device; }
+
+  /// Whether `rank` has tensors to write to from the start, which may be the inputs themselves.
+  [[nodiscard]] bool has_outputs(int rank) const {
+    switch (traits_of(header.kind).outputs) {
+      case output_rule::on_all_ranks:
+        return true;
+      case output_rule::on_root:
+        return header.root == rank;
+      case output_rule::none:
+        break;
+    }
+    return in_place;
+  }
+};
+
+}  // namespace hvcore::detail

@@ -1,0 +1,55 @@
+// A descriptor holds everything about a call on which the ranks must agree.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <hvcore/detail/negotiation/call_header.hpp>
+#include <hvcore/detail/support/record.hpp>
+#include <hvcore/element.hpp>
+#include <hvcore/options.hpp>
+#include <hvcore/shape.hpp>
+
+namespace hvcore::detail {
+
+struct tensor_signature {
+  element_info element;
+  shape extents;
+};
+
+struct descriptor {
+  call_header header;
+  call_name name;
+  std::uint64_t sequence = 0;  ///< Counts a rank's unnamed calls from 1. It is 0 in a named call.
+  std::vector<tensor_signature> tensors;
+  /// A set-up call keeps its further properties here, and a rejected call its validation error.
+  std::string details;
+};
+
+/// Adds a property to `descriptor::details`.
+inline void write_property(std::string& record, std::string_view property, std::string_view value) {
+  write_text(record, property);
+  write_text(record, value);
+}
+
+/// Writes a call's signature, which is what a joined rank needs in order to take part in the call.
+[[gnu::cold]] inline void write_signature(std::string& record, const descriptor& call) {
+  write_value(record, call.header);
+  write_value(record, call.tensors.size());
+  for (const tensor_signature& tensor : call.tensors) {
+    write_value(record, tensor);
+  }
+}
+
+[[gnu::cold]] inline void read_signature(record_reader& record, descriptor& call) {
+  call.header = record.read_value<call_header>();
+  call.tensors.resize(record.read_value<std::size_t>());
+  for (tensor_signature& tensor : call.tensors) {
+    tensor = record.read_value<tensor_signature>();
+  }
+}
+
+}  // namespace hvcore::detail

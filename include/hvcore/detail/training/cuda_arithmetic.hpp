@@ -1,0 +1,71 @@
+// The local arithmetic of a gradient_reducer on a GPU: zeroing, the norm, and scaling.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include <hvcore/detail/backends/cuda/memory.hpp>
+#include <hvcore/detail/kernels/cuda/adasum.hpp>
+#include <hvcore/detail/kernels/cuda/reduce.hpp>
+#include <hvcore/detail/training/arithmetic.hpp>
+
+namespace HVCORE_CUDA_NAMESPACE {
+
+/// Does what host_arithmetic does, by enqueuing work on the caller's stream.
+class gradient_arithmetic {
+ public:
+  template <class Communicator>
+  gradient_arithmetic(const Communicator& comm, cuda_stream stream)
+      : device_(comm.device()),
+        stream_(explicit_stream(stream), [](cudaStream_t /*borrowed*/) {}) {}
+
+  void zero(mutable_bytes memory) const {
+    const device_scope scope(device_);
+    check(cudaMemsetAsync(memory.data(), 0, memory.size(), stream_.get()), "clear gradients");
+  }
+
+  /// Blocks until the stream has computed the result.
+  [[nodiscard]] double squared_norm(std::span<const any_view> tensors) const {
+    const device_scope scope(device_);
+    const pooled_memory scratch((max_partial_sums + tensors.size()) * sizeof(dot_products), device_,
+                                stream_);
+    auto* const partial = reinterpret_cast<dot_products*>(scratch.get());
+    dot_products* const totals = partial + max_partial_sums;
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      const any_view& tensor = tensors[index];
+      const auto* const data = static_cast<const std::byte*>(tensor.data());
+      launch_dot({tensor.element().type, data, data, tensor.size()}, partial, totals + index,
+                 stream_.get());
+    }
+    std::vector<dot_products> found(tensors.size());
+    copy_async(found.data(), totals, found.size() * sizeof(dot_products), stream_.get());
+    check(cudaStreamSynchronize(stream_.get()), "compute the norm of the gradients");
+    double total = 0;
+    for (const dot_products& each : found) {
+      total += each.aa;
+    }
+    return total;
+  }
+
+  void scale(std::span<const any_view> tensors, double factor) const {
+    const device_scope scope(device_);
+
+    for (const any_view& tensor : tensors) {
+      auto* const data = static_cast<std::byte*>(tensor.data());
+      launch_reduce({tensor.element(), {.postscale = factor}}, {}, {}, {data, data, tensor.size()},
+                    stream_.get());
+    }
+  }
+
+ private:
+  int device_;
+  shared_stream stream_;
+};
+
+}  // namespace HVCORE_CUDA_NAMESPACE
+
+template <>
+struct hvcore::detail::arithmetic_in<hvcore::cuda_space> {
+  using type = cuda::gradient_arithmetic;
+};

@@ -1,0 +1,165 @@
+// The local bookkeeping of a gradient_reducer: which parameters share a gradient, where each
+// gradient lies, and how often it has been marked in the current step. Nothing here communicates.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <hvcore/any_view.hpp>
+#include <hvcore/options.hpp>
+#include <hvcore/training/parameters.hpp>
+
+namespace hvcore::detail {
+
+/// Returns a contiguous tensor as one dimension.
+inline any_view flattened(const any_view& whole) {
+  return whole.rebind(whole.data(), whole.size());
+}
+
+/// The state of one gradient. Parameters that are shared have one entry between them.
+struct gradient_entry {
+  std::size_t sharers = 0;  ///< The number of parameters that have this gradient.
+  std::size_t marks = 0;    ///< The marks of all those parameters in this step.
+  bool is_sent = false;     ///< Whether its reduction has started in this step.
+
+  /// The gradient's place in the fusion buffer.
+  any_view buffered;
+
+  /// The gradient's place in this step. That is `buffered`, unless the gradient is external, which
+  /// means that the caller has supplied it in its own memory.
+  any_view current;
+
+  call_name gradient_name;  ///< The name of the call that reduces the gradient.
+  call_name value_name;     ///< The name of the call that gathers the shards of the value.
+};
+
+/// Every function that takes the index of a parameter throws usage_error if there is no such
+/// parameter. The class does no locking.
+class gradient_table {
+ public:
+  explicit gradient_table(std::vector<parameter> parameters)
+      : parameters_(std::move(parameters)),
+        originals_(find_originals(parameters_)),
+        entries_(parameters_.size()),
+        marks_(parameters_.size()) {
+    for (std::size_t index = 0; index < parameters_.size(); ++index) {
+      if (++entries_[originals_[index]].sharers == 1 && !parameters_[index].frozen) {
+        trained_.push_back(index);
+      }
+    }
+  }
+
+  [[nodiscard]] std::span<const parameter> parameters() const { return parameters_; }
+
+  /// Returns one index for each gradient: that of the first parameter that has it.
+  [[nodiscard]] std::span<const std::size_t> trained() const { return trained_; }
+
+  /// Returns the index of the first parameter that is shared with parameter `index`, which may be
+  /// `index` itself.
+  [[nodiscard]] std::size_t original_of(std::size_t index) const {
+    if (index >= parameters_.size()) {
+      raise<usage_error>({"there is no parameter ", index, " among ", parameters_.size()});
+    }
+    return originals_[index];
+  }
+
+  [[nodiscard]] bool is_frozen(std::size_t index) const {
+    return parameters_[original_of(index)].frozen;
+  }
+
+  [[nodiscard]] bool is_marked(std::size_t index) const {
+    return entries_[original_of(index)].marks != 0;
+  }
+
+  /// Returns the entry of a parameter's gradient. Throws usage_error if the parameter is frozen.
+  [[nodiscard]] gradient_entry& entry(std::size_t index) { return entries_[entry_index(index)]; }
+
+  [[nodiscard]] const gradient_entry& entry(std::size_t index) const {
+    return entries_[entry_index(index)];
+  }
+
+  /// Returns `given` with the extents of the parameter's gradient. Throws usage_error unless it is
+  /// laid out like that gradient.
+  [[nodiscard]] any_view as_external_gradient(std::size_t index, const any_view& given) const {
+    const any_view& wanted = entry(index).buffered;
+    const bool has_its_extents =
+        given.extents() == wanted.extents() || given.extents() == flattened(wanted).extents();
+    const bool fits = has_its_extents && given.element().type == wanted.element().type &&
+                      given.on_device() == wanted.on_device() && given.is_contiguous();
+    if (!fits || (given.data() == nullptr && !given.empty())) {
+      reject_parameter(
+          parameters_[index],
+          {"needs a contiguous gradient of ", wanted.size(), " ", to_string(wanted.element()),
+           " in ", space_name(wanted.on_device()), ", with its own extents or flat"});
+    }
+    return wanted.rebind(given.data(), wanted.extents());
+  }
+
+  /// Counts a backward pass that has written a parameter's gradient to `place`. Returns whether the
+  /// gradient is complete, which is when each parameter that shares it has been marked
+  /// `passes_per_step` times. If that is 0, the gradient is never complete.
+  bool mark(std::size_t index, const any_view& place, std::size_t passes_per_step) {
+    gradient_entry& marked = entry(index);
+    if (passes_per_step != 0 && marks_[index] == passes_per_step) {
+      reject_parameter(parameters_[index],
+                       {"got a gradient in more than ", passes_per_step,
+                        " backward pass(es) of one step, which is passes_per_step"});
+    }
+    if (marked.marks != 0 && marked.current.data() != place.data()) {
+      reject_parameter(parameters_[index], {"has gradients in two places in one step"});
+    }
+    if (marked.marks == 0 && place.data() != marked.buffered.data() && !place.empty()) {
+      add_external(index, place);
+    }
+    ++marks_[index];
+    marked.current = place;
+    return ++marked.marks == passes_per_step * marked.sharers;
+  }
+
+  /// Starts a new step. Each entry keeps its `current` place, where the last step's result lies.
+  void forget_marks() {
+    for (std::size_t index = 0; index < entries_.size(); ++index) {
+      marks_[index] = 0;
+      entries_[index].marks = 0;
+      entries_[index].is_sent = false;
+    }
+    external_by_end_.clear();
+  }
+
+ private:
+  [[nodiscard]] std::size_t entry_index(std::size_t index) const {
+    if (is_frozen(index)) {
+      reject_parameter(parameters_[index], {"is frozen, and has no gradient"});
+    }
+    return originals_[index];
+  }
+
+  /// Rejects an external gradient that overlaps another, since the common part would be reduced
+  /// twice.
+  void add_external(std::size_t index, const any_view& given) {
+    const auto* const first = static_cast<const std::byte*>(given.data());
+    const std::byte* const end = first + given.size_bytes();
+    const auto next = external_by_end_.upper_bound(first);
+    if (next != external_by_end_.end() &&
+        std::less<>()(entry(next->second).current.data(), static_cast<const void*>(end))) {
+      reject_parameter(parameters_[index], {"has a gradient that overlaps that of ",
+                                            in_quotes(parameters_[next->second].name)});
+    }
+    external_by_end_.emplace(end, index);
+  }
+
+  std::vector<parameter> parameters_;
+  std::vector<std::size_t> originals_;
+  std::vector<std::size_t> trained_;
+  std::vector<gradient_entry> entries_;  // Only the entries at the indices in trained_ are used.
+  std::vector<std::size_t> marks_;       // How often each parameter has been marked in this step.
+
+  // Maps the end address of each of this step's external gradients to the index of its parameter.
+  std::map<const std::byte*, std::size_t> external_by_end_;
+};
+
+}  // namespace hvcore::detail

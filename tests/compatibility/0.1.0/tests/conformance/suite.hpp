@@ -1,0 +1,87 @@
+// The conformance suite: what every backend must do, at any number of ranks. It needs no test
+// framework, so a backend outside this tree can run it too; see docs/backends.md.
+#pragma once
+
+#include <array>
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "conformance/matching.hpp"
+#include "conformance/membership.hpp"
+#include "conformance/memory.hpp"
+#include "conformance/movement.hpp"
+#include "conformance/random_mix.hpp"
+#include "conformance/reductions.hpp"
+
+namespace conformance {
+
+/// Run the suite once with each of these.
+inline std::array<hvcore::config, 3> configurations() {
+  const hvcore::seconds timeout(120);
+  return {{
+      {.timeout = timeout},
+      // Small tensors take the paths of huge ones, and the cache evicts all the time.
+      {.chunk_size = 4096, .cache_capacity = 4, .timeout = timeout, .background_thread = false},
+      {.fusion_threshold = 0,
+       .cache_capacity = 0,
+       .timeout = timeout,
+       .background_delay = hvcore::seconds(0),
+       .average_over_joined = true},
+  }};
+}
+
+/// Throws at the first failure, naming the case.
+template <class Comm>
+void run_suite(Comm& comm) {
+  const std::initializer_list<std::pair<const char*, void (*)(Comm&)>> cases{
+      {"allreduce of every type", allreduce_of_every_type},
+      {"scalars and scaling", scalars_and_scaling},
+      {"averages are exact", averages_are_exact},
+      {"special values, float", special_values_reach_everyone<float>},
+      {"special values, float16", special_values_reach_everyone<hvcore::float16>},
+      {"special values, bfloat16", special_values_reach_everyone<hvcore::bfloat16>},
+      {"half types round once", half_types_round_once},
+      {"all ranks get the same bits", all_ranks_get_the_same_bits},
+      {"reduce", reduce_to_each_root},
+      {"reducescatter", reducescatter_with_every_op},
+      {"compression", compression_on_the_wire},
+      {"adasum", adasum_follows_its_definition},
+      {"sparse allreduce", sparse_rows_add_up},
+      {"broadcast", broadcast_from_each_root},
+      {"allgather", allgather_of_uneven_rows},
+      {"alltoall", alltoall_with_splits},
+      {"byte strings", byte_strings},
+      {"a failed output", a_failed_output_harms_only_its_own_rank},
+      {"groups", groups_mix_types},
+      {"strided views", strided_views},
+      {"fusion buffers", fusion_buffers},
+      {"any order from two threads", any_order_from_two_threads},
+      {"blocking and not, in step", blocking_and_not_in_step},
+      {"polling", polling_makes_progress},
+      {"barrier", barrier_waits_for_everyone},
+      {"small tensors fuse", small_tensors_fuse},
+      {"mismatches", mismatches_are_explained},
+      {"refusals", refusals_reach_the_others},
+      {"a name in flight", a_name_in_flight_is_taken},
+      {"join, epoch after epoch", join_epoch_after_epoch},
+      {"join and every collective", every_collective_with_a_joined_rank},
+      {"calls around a join", calls_around_a_join},
+      {"a retry before a join", a_retry_after_a_refusal_precedes_a_join},
+      {"split", split_by_color_and_key},
+      {"overlapping subgroups", overlapping_subgroups_are_independent},
+      {"random mix", random_mix},
+  };
+  for (const auto& [name, run] : cases) {
+    try {
+      run(comm);
+      comm.barrier({.name = name});
+    } catch (const hvcore::peer_error&) {
+      throw;  // Some other rank has the story.
+    } catch (const std::exception& problem) {
+      throw std::logic_error(std::string(name) + ": " + problem.what());
+    }
+  }
+}
+
+}  // namespace conformance
