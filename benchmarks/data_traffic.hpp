@@ -50,7 +50,7 @@ class counting_links final : public hvcore::detail::collective_ops {
   traffic counted_;
 };
 
-enum class data_collective : std::uint8_t { allreduce, broadcast, allgather };
+enum class data_collective : std::uint8_t { allreduce, broadcast, allgather, alltoall };
 
 /// Runs a collective whose result is `data`, as one rank of `size`.
 inline traffic traffic_of(data_collective kind, hvcore::mutable_bytes data, int rank, int size) {
@@ -63,6 +63,10 @@ inline traffic traffic_of(data_collective kind, hvcore::mutable_bytes data, int 
                   {&floats, 1});
   } else if (kind == data_collective::broadcast) {
     ops.broadcast(data, 0);
+  } else if (kind == data_collective::alltoall) {
+    const hvcore::mutable_bytes block = data.first(data.size() / links.ranks());
+    ops.alltoall(std::vector<hvcore::const_bytes>(links.ranks(), block),
+                 std::vector<hvcore::mutable_bytes>(links.ranks(), block), block.size());
   } else {
     std::vector<std::size_t> offsets(links.ranks() + 1);
     for (std::size_t index = 0; index < offsets.size(); ++index) {

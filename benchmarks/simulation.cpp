@@ -180,12 +180,16 @@ void simulate(unsigned size) {
 void simulate_data(unsigned size, hvcore::mutable_bytes data, bool is_long) {
   using enum benchmark::data_collective;
   std::printf("  %6u", size);
-  for (const benchmark::data_collective kind : {allreduce, broadcast, allgather}) {
+  for (const benchmark::data_collective kind : {allreduce, broadcast, allgather, alltoall}) {
     const benchmark::traffic most = benchmark::busiest_traffic(kind, data, static_cast<int>(size));
     std::printf(" %9zu %9.2f %9zu", most.messages,
                 static_cast<double>(most.bytes) / static_cast<double>(data.size()), most.peers);
-    const bool is_within_bound = is_long ? most.bytes <= 2 * data.size() && most.peers <= 2
-                                         : most.messages <= std::size_t{3} * std::bit_width(size);
+    bool is_within_bound = most.messages <= std::size_t{3} * std::bit_width(size);
+    if (kind == alltoall && data.size() / size > detail::longest_bruck_block) {
+      is_within_bound = most.bytes <= data.size();
+    } else if (is_long) {
+      is_within_bound = most.bytes <= 2 * data.size() && most.peers <= 2;
+    }
     if (size > detail::most_direct_members && !is_within_bound) {
       throw std::logic_error("a rank sent more than its bound");
     }
@@ -198,8 +202,9 @@ void simulate_data(std::span<const unsigned> sizes) {
   std::vector<std::byte> data(std::size_t{32} << 20);
   for (const std::size_t bytes : {short_size, data.size()}) {
     std::printf("# A simulation: a result of %zu KiB, with one rank on each host\n", bytes >> 10);
-    std::printf("# %6s %29s %29s %29s\n# %6s", "", "allreduce", "broadcast", "allgather", "ranks");
-    for (int column = 0; column < 3; ++column) {
+    std::printf("# %6s %29s %29s %29s %29s\n# %6s", "", "allreduce", "broadcast", "allgather",
+                "alltoall", "ranks");
+    for (int column = 0; column < 4; ++column) {
       std::printf(" %9s %9s %9s", "messages", "x result", "peers");
     }
     std::printf("\n");

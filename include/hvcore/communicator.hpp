@@ -516,11 +516,13 @@ class communicator {
 
   /// Says that this rank has run out of data, and blocks until all ranks have joined. Meanwhile the
   /// other ranks' collectives go on without this one. Returns the last rank to join.
-  int join() { return run(detail::calls::join(), detail::join_output()); }
+  int join() {
+    return run(detail::calls::join<detail::can_cross_network<Backend>>(), detail::join_output());
+  }
 
   /// Starts a join(). Calls that are made after it wait until all ranks have joined.
   [[nodiscard]] basic_request<int> join_async() {
-    return start(detail::calls::join(), detail::join_output());
+    return start(detail::calls::join<detail::can_cross_network<Backend>>(), detail::join_output());
   }
 
   // ---- Set-up calls. Every rank makes them, and they are matched like any other call. ----

@@ -1,6 +1,9 @@
 // Checks join and subgroups, in which a rank takes part in only some of the calls.
 #pragma once
 
+#include <bit>
+#include <cmath>
+#include <cstdint>
 #include <future>
 #include <vector>
 
@@ -86,6 +89,24 @@ void every_collective_with_a_joined_rank(Comm& comm) {
   comm.broadcast(values.view(), {.root = 1});
   expect_input_of(1, values.view(), data);
   expect(comm.join() != 0);
+}
+
+/// A backend may let a joined rank add zeros, but they must not show in any result.
+template <class Comm>
+void a_joined_rank_adds_nothing_to_a_sum(Comm& comm) {
+  if (comm.rank() != 0) {
+    const auto active = static_cast<float>(comm.size() - 1);
+    const auto is_negative_zero = [](float value) {
+      return std::bit_cast<std::uint32_t>(value) == 0x8000'0000;
+    };
+    expect_uniform(comm, std::bit_cast<float>(0x8000'0000), {}, is_negative_zero);
+    expect_uniform(comm, 0.0F, {.prescale = -2}, is_negative_zero);
+    expect_uniform(comm, 3.0F, {.prescale = 2, .compression = hvcore::compression::bfloat16},
+                   equals(6 * active));
+    expect_uniform(comm, 1.0F, {.compression = hvcore::compression::int8},
+                   [&](float sum) { return std::abs(sum - active) <= active / 125; });
+  }
+  comm.join();
 }
 
 template <class Comm>

@@ -67,6 +67,7 @@ void run_suite(Comm& comm) {
       {"a name in flight", a_name_in_flight_is_taken},
       {"join, epoch after epoch", join_epoch_after_epoch},
       {"join and every collective", every_collective_with_a_joined_rank},
+      {"join and sums", a_joined_rank_adds_nothing_to_a_sum},
       {"calls around a join", calls_around_a_join},
       {"a retry before a join", a_retry_after_a_rejection_precedes_a_join},
       {"split", split_by_color_and_key},

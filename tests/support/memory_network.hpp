@@ -8,6 +8,7 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -26,6 +27,8 @@ struct memory_network {
   std::vector<std::deque<std::vector<std::byte>>> queues;  // One for each sender and receiver.
   std::vector<std::vector<std::size_t>> largest;           // For each rank, one for each transfer.
   std::size_t messages = 0;                                // How many have been sent in all.
+  std::size_t bytes = 0;                                   // Their total length.
+  std::set<std::size_t> connections;                       // The queues that have been used.
 };
 
 /// One rank's end of a memory_network. It enforces the contract of an overlapping_backend: it fills
@@ -54,6 +57,8 @@ class memory_links final : public hvcore::detail::collective_ops {
         started.sends.push_back({sends[rank], {sends[rank].begin(), sends[rank].end()}});
         network_.queues[self() * ranks() + rank].push_back(started.sends.back().copy);
         ++network_.messages;
+        network_.bytes += sends[rank].size();
+        network_.connections.insert(self() * ranks() + rank);
       }
       if (!receives[rank].empty()) {
         std::ranges::fill(receives[rank], std::byte{0x7b});

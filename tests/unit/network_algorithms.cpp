@@ -44,10 +44,16 @@ struct rank_ops {
   std::function<void(const hvcore::reduction&, std::span<const hvcore::segment>)> quantised;
 };
 
-/// Runs `body` on every rank, and returns the number of messages on the network. The backend is
-/// flat if each rank has its own host.
-std::size_t run_on(layout letters, const std::function<void(const rank_ops&)>& body,
-                   const hvcore::config& settings = {}) {
+/// What all ranks together have sent on the network.
+struct traffic {
+  std::size_t messages;
+  std::size_t bytes;
+  std::size_t connections;  ///< The pairs of a sender and a receiver.
+};
+
+/// Runs `body` on every rank. The backend is flat if each rank has its own host.
+traffic run_on(layout letters, const std::function<void(const rank_ops&)>& body,
+               const hvcore::config& settings = {}) {
   const detail::host_layout all = hosts_in(letters);
   test::memory_network between(letters.size());
   std::deque<test::memory_network> within;
@@ -77,7 +83,7 @@ std::size_t run_on(layout letters, const std::function<void(const rank_ops&)>& b
   }
   REQUIRE(std::ranges::count(between.largest, between.largest[0]) == std::ssize(letters));
   REQUIRE(std::ranges::all_of(between.queues, [](const auto& queue) { return queue.empty(); }));
-  return between.messages;
+  return {between.messages, between.bytes, between.connections.size()};
 }
 
 template <class T>
@@ -204,21 +210,75 @@ TEST_CASE("an allreduce around a ring gives the bits of an eager one") {
 
 TEST_CASE("a short reducescatter among many hosts does not send to each of them") {
   const layout letters = GENERATE("abcdefghijklmnop", "abcdefghijklmnopponmlkjihgfedcba");
-  const std::size_t messages = run_on(letters, [&](const rank_ops& own) {
+  const traffic sent = run_on(letters, [&](const rank_ops& own) {
     const bytes input = input_of<float>(own.rank, 100);
     const std::vector<hvcore::const_bytes> shards(letters.size(), input);
     bytes output(input.size());
     own.ops.reducescatter(reduction_of<float>({}), shards, output.data());
   });
-  CHECK(messages <= letters.size() * 3 * 4);  // Sixteen hosts take four doublings.
+  CHECK(sent.messages <= letters.size() * 3 * 4);  // Sixteen hosts take four doublings.
+}
+
+TEST_CASE("a reducescatter of a half type leaves each host as one array of floats") {
+  const layout letters = "aaaabbbb";
+  const bytes shard = input_of<hvcore::bfloat16>(0, 100);
+  const traffic sent = run_on(letters, [&](const rank_ops& own) {
+    const std::vector<hvcore::const_bytes> shards(letters.size(), shard);
+    bytes output(shard.size());
+    own.ops.reducescatter(reduction_of<hvcore::bfloat16>({}), shards, output.data());
+  });
+  CHECK(sent.bytes == letters.size() * 100 * sizeof(float));
+}
+
+TEST_CASE("an alltoall among many hosts takes logarithmic steps if its blocks are short") {
+  const layout letters = GENERATE("abcdefghi", "abcdefghijklmnop", "aabcdefghijab");
+  const std::size_t ranks = letters.size();
+  const std::size_t largest = GENERATE(1, 13, 1024, 1025);
+  CAPTURE(letters, largest);
+  const auto block = [&](std::size_t from, std::size_t to) {
+    bytes values = input_of<float>(from * ranks + to, largest);
+    values.resize(largest * ((from + 2 * to) % 5) / 4);
+    return values;
+  };
+  const traffic sent = run_on(letters, [&](const rank_ops& own) {
+    std::vector<bytes> outgoing(ranks);
+    std::vector<bytes> incoming(ranks);
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      outgoing[rank] = block(own.rank, rank);
+      incoming[rank].resize(block(rank, own.rank).size());
+    }
+    own.ops.alltoall(std::vector<hvcore::const_bytes>(outgoing.begin(), outgoing.end()),
+                     std::vector<hvcore::mutable_bytes>(incoming.begin(), incoming.end()), largest);
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      test::expect(are_equal(incoming[rank], block(rank, own.rank)));
+    }
+  });
+  CHECK((sent.messages == 4 * ranks) == (largest <= 1024));  // 9 to 16 ranks take four doublings.
+}
+
+TEST_CASE("an allgather among many unequal hosts keeps to the rails") {
+  const layout letters = "abcdefghijklmnopabcdefghijklmnoa";
+  const std::size_t hosts = 16;
+  const bool is_long = GENERATE(false, true);
+  const std::size_t block = is_long ? 3 * ring_size / letters.size() : 8;
+  std::vector<std::size_t> offsets(letters.size() + 1);
+  for (std::size_t rank = 0; rank < offsets.size(); ++rank) {
+    offsets[rank] = rank * block;
+  }
+  const traffic sent = run_on(letters, [&](const rank_ops& own) {
+    bytes all(offsets.back());
+    own.ops.allgather({&all[offsets[own.rank]], block}, all.data(), offsets);
+  });
+  CHECK(sent.bytes == (hosts - 1) * offsets.back());
+  CHECK(sent.connections == hosts * (is_long ? 1 : 4));
 }
 
 TEST_CASE("broadcast and allgather reach every host by every pattern") {
-  const layout letters =
-      GENERATE("abcdefghi", "abcdefghijklmnop", "abcdefghiihgfedcba", "abcdefghija");
+  const layout letters = GENERATE("abcdefghi", "abcdefghijklmnop", "abcdefghiihgfedcba",
+                                  "abcdefghija", "abcdefghiabcdefghicccb");
   const std::size_t ranks = letters.size();
-  const std::size_t rails = hosts_in(letters).rail_count();
-  for (const std::size_t count : {std::size_t{3}, std::size_t{20'011}, rails * ring_size / 4 + 5}) {
+  const std::size_t most = hosts_in(letters).most_on_a_host();
+  for (const std::size_t count : {std::size_t{3}, std::size_t{20'011}, most * ring_size / 4 + 5}) {
     CAPTURE(letters, count);
     const bytes wanted = input_of<float>(0, count);
     std::vector<std::size_t> offsets;

@@ -1,6 +1,8 @@
 // Turns the arguments and options of each public call into a `call`, which refers to them.
 #pragma once
 
+#include <type_traits>
+
 #include <hvcore/detail/interface/call.hpp>
 #include <hvcore/options.hpp>
 
@@ -53,9 +55,18 @@ call out_of_place(view_list inputs, view_list outputs, const Options& options) {
   return made;
 }
 
-/// A joined rank takes part in whatever the others call, so it must be able to find any algorithm.
-inline call join() {
-  return {.header = {.kind = collective::join}, .find_algorithm = &algorithm_of};
+template <bool CanCrossNetwork>
+call join() {
+  static constexpr join_lookups lookups = [] {
+    if constexpr (CanCrossNetwork) {
+      using deferred = std::bool_constant<CanCrossNetwork>;
+      return join_lookups{&algorithm_of, &kernels_for<deferred>,
+                          &compression_kernels_for<deferred>};
+    } else {
+      return join_lookups{&algorithm_of};
+    }
+  }();
+  return {.header = {.kind = collective::join}, .lookups = &lookups};
 }
 
 }  // namespace hvcore::detail::calls

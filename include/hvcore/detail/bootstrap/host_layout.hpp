@@ -64,10 +64,15 @@ class host_layout {
     return ranks;
   }
 
-  /// Returns the proxy rank of `rank` on `host`: the one that communicates with `rank` on behalf of
-  /// all ranks of that host.
-  [[nodiscard]] int proxy_on(std::size_t host, int rank) const {
-    return hosts_[host][local_rank_of(rank) % hosts_[host].size()];
+  [[nodiscard]] std::size_t most_on_a_host() const {
+    return std::ranges::max_element(hosts_, {}, &std::vector<int>::size)->size();
+  }
+
+  /// Returns whether `proxy` is the rank of its host that communicates directly with `rank`, on
+  /// behalf of all ranks of that host.
+  [[nodiscard]] bool is_proxy_for(std::size_t proxy, std::size_t rank) const {
+    const location& where = locations_[proxy];
+    return locations_[rank].local_rank % hosts_[where.host].size() == where.local_rank;
   }
 
   [[nodiscard]] topology place() const {

@@ -159,7 +159,12 @@ class mismatch_resolver {
     ++placeholders_used_;
     op.is_placeholder = true;
     op.error = {};
-    op.run = join_->find_algorithm(op.call.header.kind);
+    const join_lookups& lookups = *join_->lookups;
+    const bool adds_zeros =
+        traits_of(op.call.header.kind).reduces && context_.joined_ranks_add_zeros(op);
+    op.run = lookups.find_algorithm(op.call.header.kind);
+    op.codecs =
+        adds_zeros ? lookups.find_codecs(transfer_type(op.call.header.compression)) : nullptr;
     op.operands.resize(op.call.tensors.size());
     for (std::size_t i = 0; i < op.operands.size(); ++i) {
       tensor_signature& tensor = op.call.tensors[i];
@@ -168,6 +173,7 @@ class mismatch_resolver {
       }
       op.operands[i] = {.owner = &op,
                         .signature = &tensor,
+                        .kernels = adds_zeros ? lookups.find_kernels(tensor.element.type) : nullptr,
                         .count = element_count(tensor.extents, tensor.element.size)};
     }
     return op;

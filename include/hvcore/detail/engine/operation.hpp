@@ -51,7 +51,7 @@ struct operation : proposal {
   std::vector<std::shared_ptr<const shared_block>> blocks;  // These keep fusion buffers alive.
   const compression_kernels* codecs = nullptr;
   algorithm run = nullptr;
-  algorithm (*find_algorithm)(collective) = nullptr;
+  const join_lookups* lookups = nullptr;
   const setup_action* action = nullptr;
   output_allocator* result = nullptr;
   std::unique_ptr<stream_mark> inputs_ready;  // It is used for a call on the GPU, and then reused.

@@ -150,7 +150,7 @@ class request_table {
     }
     op.codecs = request.codecs;
     op.run = request.run;
-    op.find_algorithm = request.find_algorithm;
+    op.lookups = request.lookups;
     op.action = request.action;
     op.result = request.result;
     op.layouts.clear();

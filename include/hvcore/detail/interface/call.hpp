@@ -17,6 +17,16 @@ struct setup_context;
 /// The work of a set-up call. The holder of the progress token does it once the call is matched.
 using setup_action = function_ref<void(const setup_context&)>;
 
+/// How a joined rank finds the code for the other ranks' calls, which it learns of at run time.
+struct join_lookups {
+  algorithm (*find_algorithm)(collective) = nullptr;
+
+  // These two are null unless the backend can cross a network, where a joined rank shares the
+  // arithmetic of a sum. They make a header-only program compile the kernels of every type.
+  const kernel_set* (*find_kernels)(element_type) = nullptr;
+  const compression_kernels* (*find_codecs)(element_type) = nullptr;
+};
+
 /// Refers to the caller's arguments. The engine copies what it needs when the call is submitted.
 struct call {
   call_header header{};
@@ -29,7 +39,7 @@ struct call {
   std::string_view validation_error{};  ///< Not empty if the API has already found the call wrong.
   const compression_kernels* codecs = nullptr;
   algorithm run = nullptr;
-  algorithm (*find_algorithm)(collective) = nullptr;  ///< Only a join has this.
+  const join_lookups* lookups = nullptr;  ///< Only a join has them.
   const setup_action* action = nullptr;
   output_allocator* result = nullptr;
   cuda_stream stream = nullptr;

@@ -67,8 +67,9 @@ class collective_ops {
     raise_missing_operation("reducescatter");
   }
 
-  /// Returns whether allreduce_quantised() may be called.
-  [[nodiscard]] virtual bool quantises() const { return false; }
+  /// Returns whether these are hvcore's collectives for host memory on a network. Only then may
+  /// allreduce_quantised() be called.
+  [[nodiscard]] virtual bool crosses_network() const { return false; }
 
   /// Does the allreduce() of a sum of floats, with compression::int8 for what crosses a network.
   virtual void allreduce_quantised(const reduction& /*how*/,

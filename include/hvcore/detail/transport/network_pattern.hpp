@@ -31,6 +31,15 @@ inline network_pattern pattern_for(std::size_t members, std::size_t size) {
   return is_long ? network_pattern::ring : network_pattern::logarithmic;
 }
 
+/// Bruck's alltoall sends log2(members) / 2 padded blocks for each message that it saves. Up to
+/// this length of a block, that costs less than the message.
+inline constexpr std::size_t longest_bruck_block = 1024;
+
+/// Returns whether an alltoall whose blocks have at most `largest` bytes takes logarithmic steps.
+inline bool is_short_alltoall(std::size_t members, std::size_t largest) {
+  return members > most_direct_members && largest != 0 && largest <= longest_bruck_block;
+}
+
 /// Returns the length of the messages in which `size` bytes go around a ring. There are many more
 /// of them than members, so that the pipeline is full for most of the time.
 inline std::size_t ring_message_size(std::size_t members, std::size_t size) {

@@ -9,6 +9,7 @@
 #include <span>
 
 #include <hvcore/detail/support/buffer.hpp>
+#include <hvcore/detail/transport/bruck_alltoall.hpp>
 #include <hvcore/detail/transport/network_movement.hpp>
 
 namespace hvcore::detail {
@@ -90,7 +91,7 @@ class network_reducer {
         reduce_own_part(array, group_.keeps_own_values());
         return start_sending_results(array);
       case allreduce_method::logarithmic:
-        bruck_alltoall(array);
+        exchange_parts_in_logarithmic_steps(array);
         reduce_own_part(array, false);
         return logarithmic_allgather(
             group_,
@@ -214,34 +215,14 @@ class network_reducer {
   }
 
   /// Leaves this member's part from every member at the start of the scratch memory.
-  ///
-  /// Slot `i` starts with the part for the member that is `i` before this one. For each bit of `i`,
-  /// one step moves the slot's contents back by that distance. So the slot ends with the part from
-  /// the member that is `i` after this one.
-  void bruck_alltoall(const network_array& array) {
+  void exchange_parts_in_logarithmic_steps(const network_array& array) {
     const std::size_t members = group_.size();
     const std::size_t longest_part = sent_size(part_length(array.longest));
     // A rank that belongs to no group has an empty array, and must not send the padding either.
     const std::size_t part = array.count != 0 ? longest_part : 0;
     const mutable_bytes slots(array.scratch + parts_size(array.longest), members * part);
-    for (std::size_t slot = 0; slot < members; ++slot) {
-      work_.copy_span(copy_direction::scatter, input_for(array, group_.before(slot)),
-                      slots.data() + slot * part);
-    }
-    for (std::size_t distance = 1; distance < members; distance *= 2) {
-      const std::size_t run = distance * part;  // The slots with this bit lie in runs.
-      std::size_t size = 0;
-      for (std::size_t first = run; first < slots.size(); first += 2 * run) {
-        work_.copy_span(copy_direction::gather, window(slots, first, run), array.scratch + size);
-        size += window(slots, first, run).size();
-      }
-      const mutable_bytes incoming(array.scratch + size, size);
-      group_.shift(members - distance, {array.scratch, size}, incoming, members / 2 * longest_part);
-      for (std::size_t first = 0; first < size; first += run) {
-        work_.copy_span(copy_direction::scatter, window(incoming, first, run),
-                        &slots[2 * first + run]);
-      }
-    }
+    const auto part_for = [&](std::size_t member) { return input_for(array, member); };
+    bruck_alltoall(group_, work_, part_for, slots, array.scratch, longest_part);
     const std::size_t to_end = (members - group_.self()) * part;
     work_.copy_span(copy_direction::gather, slots.first(to_end),
                     array.scratch + group_.self() * part);

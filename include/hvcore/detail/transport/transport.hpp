@@ -10,6 +10,7 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/detail/transport/collective_ops.hpp>
 #include <hvcore/detail/transport/device.hpp>
+#include <hvcore/detail/transport/network_pattern.hpp>
 
 namespace hvcore::detail {
 
@@ -69,6 +70,10 @@ template <class B>
 concept has_flat_ops = requires(B b, collective_ops& links, const config& settings) {
   make_flat_ops(b, links, settings, std::size_t{});
 };
+
+/// A backend whose transport may report crosses_network().
+template <class B>
+concept can_cross_network = forwarding<B> || has_flat_ops<B>;
 
 /// Owns a `Backend` and implements transport with it. An optional operation that the backend lacks
 /// is built from the others where that is possible, and throws otherwise.
@@ -143,7 +148,11 @@ class transport_for : public transport {
 
   void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
                 std::size_t largest) override {
-    backend_.alltoall(sends, receives, largest);
+    if (flat() != nullptr && is_short_alltoall(ranks(), largest)) {
+      flat()->alltoall(sends, receives, largest);
+    } else {
+      backend_.alltoall(sends, receives, largest);
+    }
   }
 
   void start_alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
@@ -151,7 +160,7 @@ class transport_for : public transport {
     if constexpr (overlapping_backend<Backend>) {
       backend_.start_alltoall(sends, receives);
     } else {
-      alltoall(sends, receives, largest);
+      backend_.alltoall(sends, receives, largest);
     }
   }
 
@@ -192,8 +201,8 @@ class transport_for : public transport {
     }
   }
 
-  [[nodiscard]] bool quantises() const override {
-    return beneath() != nullptr && beneath()->quantises();
+  [[nodiscard]] bool crosses_network() const override {
+    return beneath() != nullptr && beneath()->crosses_network();
   }
 
   void allreduce_quantised(const reduction& how, std::span<const segment> segments) override {

@@ -45,8 +45,8 @@ class hierarchical_ops final : public device_ops {
 
   [[nodiscard]] bool reduces_segments() const override { return true; }
 
-  /// The workspace may run consecutive copies concurrently. But the copies of the two-level
-  /// allreduce read what the engine's earlier copies write, and the engine's later copies read what
+  /// The workspace may run consecutive copies concurrently. But the copies of a two-level
+  /// reduction read what the engine's earlier copies write, and the engine's later copies read what
   /// they write. The flushes keep the three groups in order.
   void allreduce(const reduction& how, std::span<const segment> segments) override {
     context().work.flush_copies();
@@ -56,7 +56,9 @@ class hierarchical_ops final : public device_ops {
 
   void reducescatter(const reduction& how, std::span<const const_bytes> shards,
                      std::byte* output) override {
+    context().work.flush_copies();
     two_levels_.reducescatter(how, shards, output);
+    context().work.flush_copies();
   }
 
   void check_health() override { local_->check_health(); }

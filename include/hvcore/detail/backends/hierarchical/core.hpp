@@ -114,7 +114,7 @@ class core final : public two_level_transport {
     data_->reducescatter(how, shards, output);
   }
 
-  [[nodiscard]] bool quantises() const override { return !is_one_host(); }
+  [[nodiscard]] bool crosses_network() const override { return !is_one_host(); }
 
   void allreduce_quantised(const reduction& how, std::span<const segment> segments) override {
     levels_->data.allreduce_with(int8::kernels, how, segments);

@@ -8,6 +8,7 @@
 #include <hvcore/detail/backends/hierarchical/reducer.hpp>
 #include <hvcore/detail/backends/hierarchical/short_reducescatter.hpp>
 #include <hvcore/detail/kernels/cpu/quantise.hpp>
+#include <hvcore/detail/transport/bruck_alltoall.hpp>
 #include <hvcore/detail/transport/host_workspace.hpp>
 #include <hvcore/detail/transport/network_movement.hpp>
 
@@ -25,6 +26,9 @@ class flat_ops final : public collective_ops {
 
   void alltoall(std::span<const const_bytes> sends, std::span<const mutable_bytes> receives,
                 std::size_t largest) override {
+    if (is_short_alltoall(ranks(), largest)) {
+      return bruck_alltoall(all_, work_, sends, receives, largest);
+    }
     links_.alltoall(sends, receives, largest);
   }
 
@@ -66,7 +70,7 @@ class flat_ops final : public collective_ops {
     all_.reducescatter_by_alltoall(work_, how, shards, incoming, output);
   }
 
-  [[nodiscard]] bool quantises() const override { return ranks() > 1; }
+  [[nodiscard]] bool crosses_network() const override { return ranks() > 1; }
 
   void allreduce_quantised(const reduction& how, std::span<const segment> segments) override {
     reducer_.allreduce(how, segments, &int8::kernels);

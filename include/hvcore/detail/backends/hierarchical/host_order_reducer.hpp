@@ -17,11 +17,11 @@ namespace hvcore::detail::hierarchical {
 class host_order_reducer {
  public:
   host_order_reducer(workspace& work, const host_layout& hosts)
-      : work_(work), hosts_(hosts), of_one_host_(hosts.size()), partials_(hosts.host_count()) {
-    for (std::size_t host = 0; host < hosts.host_count(); ++host) {
-      most_on_a_host_ = std::max(most_on_a_host_, hosts.ranks_on(host).size());
-    }
-  }
+      : work_(work),
+        hosts_(hosts),
+        most_on_a_host_(hosts.most_on_a_host()),
+        of_one_host_(hosts.size()),
+        partials_(hosts.host_count()) {}
 
   /// `inputs` lists one array for each rank. This uses the scratch memory `incoming`.
   void reduce(const reduction& how, std::span<const std::byte* const> inputs, std::byte* output,
@@ -67,7 +67,7 @@ class host_order_reducer {
 
   workspace& work_;
   const host_layout& hosts_;
-  std::size_t most_on_a_host_ = 0;
+  std::size_t most_on_a_host_;
   std::vector<const std::byte*> of_one_host_;
   std::vector<const std::byte*> partials_;  // One for each host.
 };

@@ -43,8 +43,7 @@ class allreduce_algorithm {
   /// Returns whether compression::int8 has been asked for, and applies.
   [[nodiscard]] bool is_quantised() const {
     return op_.call.header.compression == compression::int8 && how_.rule.op == reduce_op::sum &&
-           how_.element.type == element_type::float32 && op_.contributors.empty() &&
-           context_.ops().quantises();
+           how_.element.type == element_type::float32 && context_.ops().crosses_network();
   }
 
   [[nodiscard]] std::size_t slice_size() const {
@@ -107,7 +106,7 @@ class allreduce_algorithm {
 
   /// An integer average is never native, because its sum must be wider than its elements.
   [[nodiscard]] bool is_native() const {
-    return op_.contributors.empty() && how_.rule.op != reduce_op::adasum &&
+    return context_.has_input_on_every_rank(op_) && how_.rule.op != reduce_op::adasum &&
            (how_.rule.divisor == 1 || is_floating(how_.element.type)) &&
            context_.ops().reduces_array(how_.element.type, how_.rule.op);
   }
@@ -165,6 +164,10 @@ class allreduce_algorithm {
 
   [[gnu::noinline]] void pack(const operand& tensor, std::size_t first, std::size_t count,
                               std::byte* to) {
+    if (tensor.owner->is_placeholder && context_.joined_ranks_add_zeros(op_)) {
+      context_.load_zeros(how_, count, to);
+      return;
+    }
     if (!packing_.changes_anything() || tensor.input.data == nullptr) {
       context_.load(tensor, first, count, to);
       return;

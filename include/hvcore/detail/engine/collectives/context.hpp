@@ -48,10 +48,22 @@ struct transfer_context {
     return std::min(fusion_threshold, in.transfer_size);
   }
 
+  /// Whether each joined rank adds zeros to the reduction `op`. On a network they do so in a sum,
+  /// which can then take the same algorithms as when nobody has joined.
+  [[nodiscard]] bool joined_ranks_add_zeros(const operation& op) const {
+    const reduce_op kind = op.call.header.op;
+    return (kind == reduce_op::sum || kind == reduce_op::average) &&
+           path_of(op).ops->crosses_network();
+  }
+
+  [[nodiscard]] bool has_input_on_every_rank(const operation& op) const {
+    return op.contributors.empty() || joined_ranks_add_zeros(op);
+  }
+
   /// Whether the backend reads and writes the tensors of `op` where they lie, however many they
   /// are.
   [[nodiscard]] bool reduces_segments(const operation& op) const {
-    return op.contributors.empty() && op.call.header.op != reduce_op::adasum &&
+    return has_input_on_every_rank(op) && op.call.header.op != reduce_op::adasum &&
            path_of(op).ops->reduces_segments();
   }
 
@@ -76,6 +88,15 @@ struct transfer_context {
                               std::byte* to) const {
     if (tensor.input.data != nullptr && count != 0) {
       work().copy(copy_direction::gather, tensor.input, tensor.element_size(), first, count, to);
+    }
+  }
+
+  /// Writes a joined rank's input to a sum in host memory. Only a negative zero leaves every sum as
+  /// it is, so the zeros get the sign that is negative after prescaling.
+  [[gnu::cold]] void load_zeros(const reduction& how, std::size_t count, std::byte* to) const {
+    std::fill_n(to, count * how.element.size, std::byte{0});
+    if (is_floating(how.element.type) && !__builtin_signbit(how.rule.prescale)) {
+      work().scale(how, {.prescale = -1}, to, to, count);
     }
   }
 

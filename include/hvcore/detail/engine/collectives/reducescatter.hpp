@@ -119,7 +119,11 @@ class reducescatter_algorithm {
       const std::byte* const start = next;
       for (const operand* tensor : tensors_) {
         const element_range part = shard_of(*tensor, rank, skip, most);
-        context_.load(*tensor, part.first, part.count, next);
+        if (tensor->owner->is_placeholder && context_.joined_ranks_add_zeros(op_)) {
+          context_.load_zeros(how_, part.count, next);
+        } else {
+          context_.load(*tensor, part.first, part.count, next);
+        }
         next += part.count * size();
       }
       context_.sends[rank] = {start, static_cast<std::size_t>(next - start)};
