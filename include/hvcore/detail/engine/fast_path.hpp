@@ -49,7 +49,7 @@ class fast_path {
   }
 
   /// Returns whether the call can take the fast path. It has no effect that other ranks could see.
-  bool prepare(const call& request, request_table& table) {
+  [[gnu::always_inline]] bool prepare(const call& request, request_table& table) {
     if (!is_valid(request)) {
       return false;
     }
@@ -74,7 +74,7 @@ class fast_path {
   }
 
   /// Starts the round.
-  void start(const call& request) {
+  [[gnu::always_inline]] void start(const call& request) {
     eager_offer offer;
     if (has_tensor_) {
       make_eager_offer(context_,
@@ -94,7 +94,7 @@ class fast_path {
   }
 
   /// Returns whether the round has matched the call within a short time.
-  bool await_match(request_table& table) {
+  [[gnu::always_inline]] bool await_match(request_table& table) {
     poll_briefly();
     std::size_t offers = 0;
     if (result_.messages.empty() || !call_.is_matched_by(result_.messages, payloads_, offers)) {
@@ -118,7 +118,7 @@ class fast_path {
   }
 
   /// The caller must hold a standard_float_mode.
-  void run() {
+  [[gnu::always_inline]] void run() {
     if (has_tensor_) {
       const std::shared_ptr<const shared_block> kept = std::move(block_);
       operand* const only = &tensor();
@@ -144,7 +144,7 @@ class fast_path {
   operand& tensor() { return op_.operands.front(); }
 
   /// An invalid call is left to the general path, which rejects it and tells the other ranks.
-  [[nodiscard]] bool is_valid(const call& request) const {
+  [[nodiscard, gnu::always_inline]] bool is_valid(const call& request) const {
     try {
       validate(request, context_.properties.place, nullptr);
       return true;
@@ -154,7 +154,7 @@ class fast_path {
   }
 
   /// Notes what the control message needs. Returns false if the input or the output is strided.
-  bool take_tensor(const call& request) {
+  [[gnu::always_inline]] bool take_tensor(const call& request) {
     const raw_view input = request.inputs[0];
     if (!input.where->is_contiguous()) {
       return false;
@@ -193,7 +193,7 @@ class fast_path {
     }
   }
 
-  void poll_briefly() {
+  [[gnu::always_inline]] void poll_briefly() {
     clock::time_point deadline{};
     for (int polls = 1;; ++polls) {
       result_ = peers_.poll_exchange();

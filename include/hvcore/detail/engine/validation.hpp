@@ -129,8 +129,9 @@ inline void check_reducible(const call_header& header, element_info element) {
   }
 }
 
-inline void check_tensor(const call& request, std::size_t index, const topology& place,
-                         bool on_device, const device* gpu) {
+[[gnu::always_inline]] inline void check_tensor(const call& request, std::size_t index,
+                                                const topology& place, bool on_device,
+                                                const device* gpu) {
   const collective_traits& traits = traits_of(request.header.kind);
   const raw_view input = request.inputs[index];
   check_memory(input, on_device, gpu);
@@ -156,7 +157,8 @@ inline void check_tensor(const call& request, std::size_t index, const topology&
 }
 
 /// Throws if the call is wrong, whatever the other ranks do. `gpu` is null on a host backend.
-inline void validate(const call& request, const topology& place, const device* gpu) {
+[[gnu::always_inline]] inline void validate(const call& request, const topology& place,
+                                            const device* gpu) {
   const call_header& header = request.header;
   if (request.name.size() > max_name_length) {
     raise<usage_error>(

@@ -1,6 +1,7 @@
 // The workspace for tensors in host memory.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <span>
@@ -15,12 +16,16 @@ namespace hvcore::detail {
 class host_workspace final : public workspace {
  public:
   std::byte* reserve(scratch which, std::size_t size) override {
+    largest_ = std::max(largest_, size);
     return buffers_[static_cast<std::size_t>(which)].reserve(size);
   }
 
   void trim(std::size_t size) override {
-    for (scratch_buffer& buffer : buffers_) {
-      buffer.release_beyond(size);
+    if (largest_ > size) {
+      for (scratch_buffer& buffer : buffers_) {
+        buffer.release_beyond(size);
+      }
+      largest_ = size;
     }
   }
 
@@ -65,6 +70,7 @@ class host_workspace final : public workspace {
 
  private:
   std::array<scratch_buffer, scratch_count> buffers_;
+  std::size_t largest_ = 0;  // No buffer is larger.
 };
 
 }  // namespace hvcore::detail

@@ -143,10 +143,15 @@ struct vector_reduction {
 
   /// Reduces the elements from `first` on, one at a time.
   [[gnu::noinline]] static void run_scalar(const reduce_job& job, std::size_t first) {
-    const factors scale(job.rule);
-    for (; first < job.count; ++first) {
-      reduce_block<simd_block<value, 1, 1>>(job, job.rule.op, first * sizeof(T), scale);
-    }
+    reduce_one_by_one(job, first);
+  }
+
+  /// Sums a few elements. With a constant rule, there are no factors to set up and test, which
+  /// would take longer than the arithmetic.
+  [[gnu::always_inline]] static void sum_few(std::span<const std::byte* const> inputs,
+                                             std::span<std::byte* const> outputs,
+                                             std::size_t count) {
+    reduce_one_by_one({{}, inputs, outputs, count}, 0);
   }
 
  private:
@@ -165,6 +170,13 @@ struct vector_reduction {
     value before, divisor, reciprocal, after;
     bool scales_before, divides, reciprocal_is_exact, scales_after;
   };
+
+  [[gnu::always_inline]] static void reduce_one_by_one(const reduce_job& job, std::size_t first) {
+    const factors scale(job.rule);
+    for (; first < job.count; ++first) {
+      reduce_block<simd_block<value, 1, 1>>(job, job.rule.op, first * sizeof(T), scale);
+    }
+  }
 
   /// The unrolled loop for sums, which are by far the commonest reduction. Returns how many
   /// elements it has reduced.
@@ -318,11 +330,14 @@ void reduce_scaled_integers(const reduce_job& job) {
   }
 }
 
+/// Most vectors hold at least this many elements.
+inline constexpr std::size_t least_vector_length = 4;
+
 /// Runs a vector_reduction with the widest vectors that `set` has and that the job can fill.
 template <class T, op_family Family>
 [[gnu::always_inline]] inline void run_reduction(instruction_set set, const reduce_job& job) {
   using kernel = vector_reduction<T, Family>;
-  if (job.count < 4) {  // Most vectors hold more elements than this.
+  if (job.count < least_vector_length) {
     return kernel::run_scalar(job, 0);
   }
   const bool fills_wide_vector = job.count * sizeof(arithmetic_t<T>) >= 64;
@@ -337,7 +352,7 @@ void reduce_with(instruction_set set, reduce_job job) {
     job.rule.op = is_or ? reduce_op::max : reduce_op::min;
     run_reduction<std::uint8_t, op_family::selection>(set, job);
   } else if constexpr (std::integral<T>) {
-    if (job.rule.divisor != 1 || job.rule.prescale != 1 || job.rule.postscale != 1) {
+    if (scales(job.rule)) {
       reduce_scaled_integers<T>(job);
     } else if (is_selection(job.rule.op)) {
       run_reduction<T, op_family::selection>(set, job);
@@ -354,6 +369,11 @@ void reduce_with(instruction_set set, reduce_job job) {
 template <class T>
 void reduce_elements(const reduce_rule& rule, std::span<const std::byte* const> inputs,
                      std::span<std::byte* const> outputs, std::size_t count) {
+  if constexpr (std::floating_point<T>) {
+    if (count < least_vector_length && rule.op == reduce_op::sum && !scales(rule)) {
+      return vector_reduction<T, op_family::both>::sum_few(inputs, outputs, count);
+    }
+  }
   reduce_with<T>(best_instruction_set(), {rule, inputs, outputs, count});
 }
 
