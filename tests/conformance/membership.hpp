@@ -101,6 +101,7 @@ void a_joined_rank_adds_nothing_to_a_sum(Comm& comm) {
     };
     expect_uniform(comm, std::bit_cast<float>(0x8000'0000), {}, is_negative_zero);
     expect_uniform(comm, 0.0F, {.prescale = -2}, is_negative_zero);
+    expect_uniform(comm, 1.0F, {.prescale = 1e39}, [](float sum) { return sum > 1e38F; });
     expect_uniform(comm, 3.0F, {.prescale = 2, .compression = hvcore::compression::bfloat16},
                    equals(6 * active));
     expect_uniform(comm, 1.0F, {.compression = hvcore::compression::int8},

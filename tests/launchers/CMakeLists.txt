@@ -15,3 +15,11 @@ add_timed_test(launchers.variables
 add_timed_test(launchers.ucx
   COMMAND ${on_hosts} --rate 100mbit ${here}/ucx-cases $<TARGET_FILE:launcher_probe> SLEEPS
   PROPERTIES ${may_skip} LABELS long)
+
+set(HVCORE_OTHER_UCX "" CACHE PATH "The lib directory of another version of UCX, to test with too")
+if(HVCORE_OTHER_UCX)
+  add_timed_test(launchers.other_ucx
+    COMMAND ${on_hosts} --rate 100mbit ${here}/ucx-cases $<TARGET_FILE:launcher_probe>
+            ${HVCORE_OTHER_UCX}
+    SLEEPS PROPERTIES ${may_skip} LABELS long)
+endif()

@@ -18,6 +18,15 @@
 
 namespace hvcore::detail {
 
+/// Changes only the letters of ASCII, whatever the locale is.
+[[gnu::cold]] inline std::string to_lower_case(std::string_view text) {
+  std::string lower_case = concat({text});
+  for (char& c : lower_case) {
+    c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  }
+  return lower_case;
+}
+
 /// Returns `text` without the white space at its ends.
 inline std::string_view trim(std::string_view text) {
   constexpr std::string_view spaces = " \t\r\n";
@@ -134,11 +143,7 @@ class variable {
   }
 
   [[gnu::cold]] static bool is_spelt_as(std::string_view word, std::string_view spellings) {
-    std::string lower_case = concat({word});
-    for (char& c : lower_case) {
-      c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-    }
-    return contains_word(spellings, lower_case);
+    return contains_word(spellings, to_lower_case(word));
   }
 
   [[nodiscard, gnu::cold]] double look_up(std::string_view word,

@@ -66,6 +66,7 @@ class flat_ops final : public collective_ops {
     if (short_reducescatter_.applies_to(shards)) {
       return short_reducescatter_.run(how, shards, output);
     }
+    // This alltoall is not short, so it does not come back to alltoall() and its scratch memory.
     std::byte* const incoming = work_.reserve(scratch::relay, ranks() * shards[self()].size());
     all_.reducescatter_by_alltoall(work_, how, shards, incoming, output);
   }

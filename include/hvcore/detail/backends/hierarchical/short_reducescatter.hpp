@@ -1,6 +1,7 @@
 // The reducescatter of short data among many hosts.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -18,11 +19,7 @@ class short_reducescatter {
 
   /// The answer is the same on all ranks, since they all have shards of the same sizes.
   [[nodiscard]] bool applies_to(std::span<const const_bytes> shards) const {
-    std::size_t size = 0;
-    for (const const_bytes shard : shards) {
-      size += shard.size();
-    }
-    return size != 0 && pattern_for(hosts_, size) == network_pattern::logarithmic;
+    return is_short_alltoall(hosts_, std::ranges::max(shards, {}, &const_bytes::size).size());
   }
 
   void run(const reduction& how, std::span<const const_bytes> shards, std::byte* output) {

@@ -19,31 +19,23 @@
 
 namespace hvcore::detail::ucx {
 
-/// The thread that waits drives UCX. An endpoint is made at the first send to its rank, so a ring
-/// needs only a ring's connections.
+/// The thread that waits drives UCX. An endpoint is made at the first transfer that needs it, so a
+/// ring needs only a ring's connections.
 ///
 /// UCX does not fail a receive when its sender dies. The out-of-band connections notice that.
 ///
 /// UCX 1.13 aborts the process if it resumes a partial zero-copy send on a TCP connection that has
 /// been reset. A copied send is safe, but counts as complete while UCX may still hold its end. So
 /// on TCP a transfer is split: all but its last byte is copied, and that byte is sent zero-copy.
+/// UCX's rendezvous protocol is off then, because the last byte would overtake the rest.
 class data_plane final : public network::data_plane {
  public:
   explicit data_plane(const network::connect_context& context)
       : oob_(context.oob),
-        worker_(context.oob.address()),
+        splits_(!compare_hosts(context)),
+        worker_(context.oob.address(), !splits_),
         addresses_(context.allgather(worker_.address())),
-        endpoints_(addresses_.size()) {
-    const std::vector<std::string> sizes = context.allgather(configuration::segment_sizes());
-    for (std::size_t rank = 1; rank < sizes.size(); ++rank) {
-      if (sizes[rank] != sizes[0]) {
-        raise<mismatch_error>({"ranks disagree about UCX_TCP_TX_SEG_SIZE and UCX_TCP_RX_SEG_SIZE: ",
-                               "rank 0 has ", sizes[0], " but rank ", rank, " has ", sizes[rank]});
-      }
-    }
-    const std::vector<std::string> transports = context.allgather(has_rdma() ? "rdma" : "tcp");
-    splits_ = std::ranges::find(transports, "tcp") != transports.end();
-  }
+        endpoints_(addresses_.size()) {}
 
   data_plane(const data_plane&) = delete;
   data_plane& operator=(const data_plane&) = delete;
@@ -65,7 +57,7 @@ class data_plane final : public network::data_plane {
         ucp_request_free(request);
       }
     }
-    // A receive that has begun to fill cannot be cancelled. Destroying the worker ends it.
+    // An eager receive that has begun to fill cannot be cancelled. Destroying the worker ends it.
     spin_until({.budget = std::chrono::milliseconds(10), .yields = true}, [&] {
       progress();
       return pending_.empty();
@@ -132,6 +124,22 @@ class data_plane final : public network::data_plane {
     void* request;
   };
 
+  /// Returns whether every host has RDMA. Throws if the ranks have different segment sizes, because
+  /// UCX aborts if it receives a longer segment than it expects.
+  static bool compare_hosts(const network::connect_context& context) {
+    const segment_sizes own;
+    const std::vector<std::string> all =
+        context.allgather(concat({has_rdma() ? "y" : "n", own.sent, " and ", own.received}));
+    for (std::size_t rank = 1; rank < all.size(); ++rank) {
+      if (all[rank].substr(1) != all[0].substr(1)) {
+        raise<mismatch_error>(
+            {"ranks disagree about UCX_TCP_TX_SEG_SIZE and UCX_TCP_RX_SEG_SIZE: ", "rank 0 has ",
+             all[0].substr(1), " but rank ", rank, " has ", all[rank].substr(1)});
+      }
+    }
+    return std::ranges::all_of(all, [](const std::string& each) { return each.starts_with('y'); });
+  }
+
   [[nodiscard]] bool has_oldest_finished() const {
     return !error_ && (pending_.empty() || pending_.front().alltoall > finished_ + 1);
   }
@@ -147,6 +155,10 @@ class data_plane final : public network::data_plane {
   }
 
   void receive(int rank, mutable_bytes bytes) {
+    // A rendezvous ends only with its endpoint, and one that UCX makes itself cannot be closed.
+    if (!splits_ && endpoint_to(rank) == nullptr) {
+      return;
+    }
     const ucp_request_param_t plain{};
     const std::size_t copied = copied_size(bytes);
     for (const mutable_bytes part : {bytes.first(copied), bytes.subspan(copied)}) {
@@ -237,7 +249,7 @@ class data_plane final : public network::data_plane {
   }
 
   control::oob_connections& oob_;
-  bool splits_ = false;  // It is the same on all ranks.
+  bool splits_;  // It is the same on all ranks.
   copying_datatype copying_;
   std::deque<const_bytes> copied_;  // The elements of that datatype, which must not move.
   worker worker_;

@@ -26,32 +26,48 @@ inline bool has_rdma() {
   return ::access("/dev/infiniband", F_OK) == 0;
 }
 
+/// The lengths of UCX's TCP segments, as its variables spell them. Each segment costs a system
+/// call, so hvcore's default is long. UCX refuses to send longer segments than it receives, so a
+/// variable that is set also stands for the other.
+struct segment_sizes {
+  std::string sent = setting("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE");
+  std::string received = setting("UCX_TCP_RX_SEG_SIZE", "UCX_TCP_TX_SEG_SIZE");
+
+ private:
+  static std::string setting(const char* name, const char* other) {
+    const variable given(variable(name).is_set() ? name : other);
+    return given.is_set() ? to_lower_case(given.value()) : "256k";
+  }
+};
+
 /// UCX's configuration: the user's UCX_ variables, and hvcore's defaults for the others.
 class configuration {
  public:
-  /// `address` is where the other ranks reach this one over TCP.
-  explicit configuration(const ip_address& address) {
+  /// `address` is where the other ranks reach this one over TCP. `allows_rendezvous` must be the
+  /// same on all ranks.
+  configuration(const ip_address& address, bool allows_rendezvous) {
     ucp_config_t* read = nullptr;
     check(ucp_config_read(nullptr, nullptr, &read), "read its UCX_ variables");
     config_.reset(read);
     // A send that UCX has copied may count as complete, and yet move only in a later call, which a
     // trainer may not make for a long time. A zero-copy send completes when it has left.
     set_default("ZCOPY_THRESH", "1");
-    // Each segment costs a system call.
-    set_default("TCP_TX_SEG_SIZE", segment_size);
-    set_default("TCP_RX_SEG_SIZE", segment_size);
+    const segment_sizes segments;
+    set_default("TCP_TX_SEG_SIZE", segments.sent.c_str());
+    set_default("TCP_RX_SEG_SIZE", segments.received.c_str());
     // A blocking connect() would be out of the watchdog's reach.
     set_default("TCP_CONN_NB", "y");
     // A rank may exit while its last send is still in the socket's buffer. A keepalive message to
     // that socket would make the kernel reset it, and drop the data.
     set_default("KEEPALIVE_INTERVAL", "inf");
+    if (!allows_rendezvous) {
+      set("RNDV_THRESH", "inf");
+    }
     if (has_rdma()) {
       return;
     }
-    // Without RDMA, the data takes the same interface as hvcore's own connections. A rendezvous
-    // would save no copy there, and would cost a round trip.
+    // Without RDMA, the data takes the same interface as hvcore's own connections.
     set_default("TLS", "tcp");
-    set_default("RNDV_THRESH", "inf");
     if (const std::string interface = interface_with(address); !interface.empty()) {
       set_default("NET_DEVICES", interface.c_str());
     }
@@ -59,24 +75,25 @@ class configuration {
 
   [[nodiscard]] const ucp_config_t* get() const { return config_.get(); }
 
-  /// Describes the sizes of TCP segments. UCX aborts if it receives a longer one than it expects.
-  static std::string segment_sizes() {
-    const auto size_in = [](const variable& given) {
-      return std::string(given.is_set() ? given.value() : segment_size);
-    };
-    return concat({size_in(variable("UCX_TCP_TX_SEG_SIZE")), " and ",
-                   size_in(variable("UCX_TCP_RX_SEG_SIZE"))});
+ private:
+  /// Before version 1.17, UCX wants the name of a transport's setting without that transport.
+  static std::string key_for(std::string_view name) {
+    unsigned major = 0;
+    unsigned minor = 0;
+    unsigned release = 0;
+    ucp_get_version(&major, &minor, &release);
+    const bool drops_prefix = major == 1 && minor < 17 && name.starts_with("TCP_");
+    return std::string(drops_prefix ? name.substr(4) : name);
   }
 
- private:
-  static constexpr const char* segment_size = "256k";
+  void set(std::string_view name, const char* value) {
+    check(ucp_config_modify(config_.get(), key_for(name).c_str(), value),
+          concat({"set UCX_", name}));
+  }
 
   void set_default(std::string_view name, const char* value) {
-    if (const std::string full_name = concat({"UCX_", name});
-        !variable(full_name.c_str()).is_set()) {
-      // ucp_config_modify() passes a name that is not its own to every transport, without a prefix.
-      const std::string key(name.starts_with("TCP_") ? name.substr(4) : name);
-      check(ucp_config_modify(config_.get(), key.c_str(), value), concat({"set ", full_name}));
+    if (!variable(concat({"UCX_", name}).c_str()).is_set()) {
+      set(name, value);
     }
   }
 
@@ -86,13 +103,13 @@ class configuration {
 /// A worker is UCX's progress engine. One thread at a time may use it.
 class worker {
  public:
-  explicit worker(const ip_address& address) {
+  worker(const ip_address& address, bool allows_rendezvous) {
     const blocked_signals for_ucxs_thread;
     ucp_params_t features{};
     features.field_mask = UCP_PARAM_FIELD_FEATURES;
     features.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
     ucp_context_h context = nullptr;
-    check(ucp_init(&features, configuration(address).get(), &context),
+    check(ucp_init(&features, configuration(address, allows_rendezvous).get(), &context),
           "start (see UCX_TLS and UCX_NET_DEVICES)");
     context_.reset(context);
 

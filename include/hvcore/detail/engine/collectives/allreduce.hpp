@@ -43,7 +43,8 @@ class allreduce_algorithm {
   /// Returns whether compression::int8 has been asked for, and applies.
   [[nodiscard]] bool is_quantised() const {
     return op_.call.header.compression == compression::int8 && how_.rule.op == reduce_op::sum &&
-           how_.element.type == element_type::float32 && context_.ops().crosses_network();
+           how_.element.type == element_type::float32 && context_.has_input_on_every_rank(op_) &&
+           context_.ops().crosses_network();
   }
 
   [[nodiscard]] std::size_t slice_size() const {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -51,8 +52,10 @@ struct transfer_context {
   /// Whether each joined rank adds zeros to the reduction `op`. On a network they do so in a sum,
   /// which can then take the same algorithms as when nobody has joined.
   [[nodiscard]] bool joined_ranks_add_zeros(const operation& op) const {
-    const reduce_op kind = op.call.header.op;
-    return (kind == reduce_op::sum || kind == reduce_op::average) &&
+    const call_header& header = op.call.header;
+    // A factor that overflows a float would turn a zero into a NaN.
+    const bool keeps_zeros = __builtin_fabs(header.prescale) <= std::numeric_limits<float>::max();
+    return (header.op == reduce_op::sum || header.op == reduce_op::average) && keeps_zeros &&
            path_of(op).ops->crosses_network();
   }
 
