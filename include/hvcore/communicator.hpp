@@ -582,6 +582,9 @@ class communicator {
   /// Whether shrink() can work. It cannot under MPI, whose launcher ends a job that has lost a
   /// rank.
   [[nodiscard]] bool can_shrink() const {
+    if (engine_ && group().gpu != nullptr && !group().gpu->cancels_work()) {
+      return false;
+    }
     if constexpr (requires { backend().can_shrink(); }) {
       return shrinking_backend<Backend> && backend().can_shrink();
     } else {

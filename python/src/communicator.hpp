@@ -172,10 +172,7 @@ void bind_communicator(nb::module_& module, MakeBackend make_backend) {
     return std::vector(own.comm.parent_ranks().begin(), own.comm.parent_ranks().end());
   };
   const auto shrink = [](self& own, bool needs_majority) -> std::unique_ptr<self> {
-    if constexpr (shrinking_backend<Backend>) {
-      return self::wrap(own.comm.shrink({.needs_majority = needs_majority}));
-    }
-    throw usage_error("a communicator on GPUs cannot go on after it has lost a rank");
+    return self::wrap(own.comm.shrink({.needs_majority = needs_majority}));
   };
 
   module.def("connect", connect, "settings"_a, "kind"_a.none(), "device"_a.none(), unlocked());

@@ -18,7 +18,7 @@ function(add_gpu_program name source)
   endif()
 endfunction()
 
-add_gpu_program(gpu_tests all.cu catch_main)
+add_gpu_program(gpu_tests all.cu catch_main $<TARGET_NAME_IF_EXISTS:hvcore::gloo>)
 add_catch_tests(gpu_tests gpu 2 ${may_skip} ${one_at_a_time})
 if(HVCORE_USE_CUDA)
   add_timed_test(gpu.huge COMMAND gpu_tests [huge] PROPERTIES ${may_skip} ${one_at_a_time})

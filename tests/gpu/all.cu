@@ -2,6 +2,7 @@
 
 #include "gpu/failures.cu"
 #include "gpu/kernels.cu"
+#include "gpu/recovery.cu"
 #include "gpu/streams.cu"
 #include "gpu/training.cu"
 

@@ -3,6 +3,10 @@
 #include <csignal>
 #include <vector>
 
+#if defined(WITH_STAND_IN)
+#include <stand_in.hpp>
+#endif
+
 #include "gpu/gpu_ranks.hpp"
 #include "support/log_capture.hpp"
 #include "support/scoped_environment.hpp"
@@ -86,10 +90,32 @@ TEST_CASE("a producer that never finishes is reported, and times out", "[sleeps]
   run_ranks(2, over(GENERATE("nccl", "ipc"), body));
 }
 
+TEST_CASE("a call that would fill the stream behind a stuck producer times out", "[sleeps]") {
+  const auto body = [](gpu_communicator<>&) {
+    gpu_communicator<> comm(
+        {.chunk_size = 256, .timeout = hvcore::seconds(2), .log_level = hvcore::log_level::off});
+    const gpu_stream producer;
+    const gpu_array values(std::vector(1 << 19, 1.0F));  // That is several thousand launches.
+    comm.allreduce(cuda_view<float>(values.data(), 64));
+    const gate held(producer);
+    expect_error<hvcore::timeout_error>(
+        [&] { comm.allreduce(values.view(), {.stream = producer}); }, {"its own GPU"});
+  };
+  run_ranks(2, over(GENERATE("nccl", "ipc"), body));
+}
+
 TEST_CASE("a rank that dies with work queued fails the survivor, and frees its stream on NCCL") {
   const std::string ops = GENERATE("nccl", "ipc");
+#if defined(WITH_STAND_IN)
+  const bool gpu_notices = GENERATE(false, true);
+#endif
   const shared<std::atomic<bool>> survived;
   const auto body = [&](gpu_communicator<>& comm) {
+#if defined(WITH_STAND_IN)
+    if (gpu_notices) {
+      stand_in::notice_dead_ranks();
+    }
+#endif
     const gpu_stream stream;
     const gpu_array values(std::vector(1000, 1.0F));
     if (comm.rank() == 1) {
@@ -99,9 +125,11 @@ TEST_CASE("a rank that dies with work queued fails the survivor, and frees its s
       std::raise(SIGKILL);
     }
     hvcore::request request = comm.allreduce_async(values.view(), {.stream = stream});
-    comm.barrier();
     if (ops == "nccl") {
       request.wait(stream);
+    }
+    comm.barrier();
+    if (ops == "nccl") {
       stream.finish();  // This returns only if the progress thread aborts NCCL.
     }
     expect_equal(expect_error<hvcore::peer_error>([&] { request.wait(); }, {"died"}).rank(), 1);

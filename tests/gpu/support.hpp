@@ -65,7 +65,7 @@ struct any_ops {
 
   template <class Host>
   static std::unique_ptr<cuda::device_ops> connect(Host& host, const cuda::ops_context& context) {
-    if constexpr (hvcore::allocating_backend<Host>) {
+    if constexpr (std::derived_from<Host, hvcore::shm_backend>) {
       if (chosen == "ipc") {
         return cuda::ipc_ops::connect(host, context);
       }

@@ -87,6 +87,33 @@ TEST_CASE("two NCCL ranks on one GPU are told what to use instead") {
   });
 }
 
+TEST_CASE("a rank makes no context on a GPU that is not its own") {
+  any_ops::chosen = GENERATE("nccl", "ipc", "staged");
+  run_ranks(2, [](communicator& world) {
+    {
+      gpu_communicator<> comm;
+      auto buffer = comm.make_fusion_buffer(1024);
+      const auto values = buffer.allocate<float>(16);
+      float on_host = 1;
+      comm.allreduce_async(hvcore::tensor_view(&on_host, 1)).wait();
+      expect_equal(comm.allgather(values).size(), 32);
+    }
+    expect_equal(stand_in::counted().contexts.load(), 1U << world.rank());
+  });
+}
+
+TEST_CASE("an old NCCL, or a different one on each rank, is refused on every rank") {
+  const auto [version, message] = GENERATE(std::pair(21304, "rank 1 has NCCL 2.13.4, but"),
+                                           std::pair(22705, "2.28.9 and rank 1 has 2.27.5"));
+  run_ranks(2, [version = version, message = message](communicator& world) {
+    if (world.rank() == 1) {
+      stand_in::set_nccl_version(version);
+    }
+    expect_error<hvcore::backend_error>(
+        [] { return hvcore::communicator<hvcore::nccl_backend<>>(); }, {message});
+  });
+}
+
 TEST_CASE("an error of NCCL's network aborts it and reaches every rank") {
   run_ranks(2, over("nccl", [](gpu_communicator<>& comm) {
               const gpu_array values(std::vector(1000, 1.0F));

@@ -3,24 +3,50 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <array>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <string_view>
 #include <thread>
 #include <utility>
 
 #include "internals.hpp"
 
+struct CUctx_st {};
+
 namespace {
 
+std::array<CUctx_st, 8> primary_contexts;
+std::atomic<bool> notices_dead_ranks = false;
+
 thread_local cudaError_t last_error = cudaSuccess;
-thread_local int current = 0;
+thread_local CUctx_st* context = nullptr;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local std::string last_range;
 thread_local int open_ranges = 0;
 
 int device_count() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
-  return visible != nullptr && *visible == '\0' ? 0 : 8;
+  return visible != nullptr && *visible == '\0' ? 0 : int{primary_contexts.size()};
+}
+
+int device_of_thread() {
+  return context != nullptr ? static_cast<int>(context - primary_contexts.data()) : 0;
+}
+
+void use_device(int device) {
+  context = &primary_contexts.at(device);
+  stand_in::counted().contexts |= 1U << device;
+}
+
+int get_context(CUctx_st** current) {
+  *current = context;
+  return 0;
+}
+
+int set_context(CUctx_st* current) {
+  context = current;
+  return 0;
 }
 
 }  // namespace
@@ -37,7 +63,16 @@ cudaError_t failed(cudaError_t code) {
 }
 
 int current_device() {
-  return current;
+  use_device(device_of_thread());
+  return device_of_thread();
+}
+
+void notice_dead_ranks() {
+  notices_dead_ranks = true;
+}
+
+bool is_noticed_dead(int process) {
+  return notices_dead_ranks && ::kill(process, 0) != 0;
 }
 
 bool is_relaxed() {
@@ -83,7 +118,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = current;
+  *device = device_of_thread();
   return cudaSuccess;
 }
 
@@ -91,11 +126,23 @@ cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= device_count()) {
     return stand_in::failed(cudaErrorInvalidValue);
   }
-  current = device;
+  use_device(device);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function,
+                                             unsigned /*version*/, unsigned long long /*flags*/) {
+  *function = nullptr;
+  if (std::string_view(symbol) == "cuCtxGetCurrent") {
+    *function = reinterpret_cast<void*>(&get_context);
+  } else if (std::string_view(symbol) == "cuCtxSetCurrent") {
+    *function = reinterpret_cast<void*>(&set_context);
+  }
   return cudaSuccess;
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  stand_in::current_device();
   std::swap(capture_mode, *mode);
   return cudaSuccess;
 }

@@ -24,6 +24,7 @@ struct CUevent_st {
   std::shared_ptr<shareable> shared{};
   std::shared_ptr<stand_in::stream> recorded_on{};
   std::uint64_t place = 0;
+  int exporter = ::getpid();
 };
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
@@ -38,6 +39,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  stand_in::current_device();
   if (event->shared && event->shared->is_open_elsewhere()) {
     stand_in::broken_rule("the exporter of an event destroys it last");
   }
@@ -76,8 +78,9 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   if (event->recorded_on) {
     found->push([other = event->recorded_on, place = event->place] { other->wait_for(place); });
   } else if (event->shared) {
-    found->push([shared = event->shared, number = counts_in(*event->shared).made.load()] {
-      while (counts_in(*shared).reached < number) {
+    const std::uint64_t number = counts_in(*event->shared).made;
+    found->push([shared = event->shared, exporter = event->exporter, number] {
+      while (counts_in(*shared).reached < number && !stand_in::is_noticed_dead(exporter)) {
         stand_in::pause_briefly();
       }
     });
@@ -97,6 +100,7 @@ cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t hand
   if (handle.process == ::getpid()) {
     return failed(cudaErrorInvalidResourceHandle);
   }
-  *event = new CUevent_st{.shared = std::make_shared<shareable>(handle)};
+  *event =
+      new CUevent_st{.shared = std::make_shared<shareable>(handle), .exporter = handle.process};
   return cudaSuccess;
 }

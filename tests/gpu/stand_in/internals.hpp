@@ -22,7 +22,12 @@ namespace stand_in {
 /// Returns `code`, which becomes the thread's last error.
 cudaError_t failed(cudaError_t code);
 
+/// Returns the calling thread's device, and makes a context on it.
 int current_device();
+
+/// Whether `process` has ended, and notice_dead_ranks() has been called.
+bool is_noticed_dead(int process);
+
 bool is_relaxed();
 void pause_briefly();
 
@@ -44,7 +49,8 @@ class stream {
 
   [[nodiscard]] int device() const { return device_; }
 
-  /// Queues work and returns its number. The numbers start at 1.
+  /// Queues work and returns its number. The numbers start at 1. It blocks while the stream is
+  /// full.
   std::uint64_t push(std::function<void()> work);
   std::uint64_t pushed();
 
@@ -61,6 +67,8 @@ class stream {
     std::function<void()> work;
     std::chrono::steady_clock::time_point due;
   };
+
+  static constexpr std::uint64_t capacity = 1024;
 
   void demand(std::uint64_t number);
 

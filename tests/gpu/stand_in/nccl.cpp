@@ -40,6 +40,7 @@ struct group {
 thread_local group open_group;
 thread_local const char* last_problem = "";
 std::atomic<bool> is_cut = false;
+std::atomic<int> library_version = NCCL_VERSION_CODE;
 
 class sole_caller {
  public:
@@ -195,7 +196,17 @@ ncclResult_t check_members(const ncclComm& comm) {
   return ncclSuccess;
 }
 
+bool has_remote_error(const ncclComm& comm) {
+  const auto* const first = comm.wires().processes.begin();
+  return is_cut ||
+         (comm.running != 0 && std::any_of(first, first + comm.size, &stand_in::is_noticed_dead));
+}
+
 }  // namespace
+
+void stand_in::set_nccl_version(int version) {
+  library_version = version;
+}
 
 void stand_in::cut_network() {
   is_cut = true;
@@ -209,6 +220,11 @@ const char* ncclGetErrorString(ncclResult_t result) {
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) {
   return last_problem;
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = library_version;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
@@ -229,6 +245,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   made->rank = rank;
   made->size = size;
   made->is_blocking = config->blocking != 0;
+  made->wires().processes[rank] = ::getpid();
   made->wires().members[rank] = 1 + stand_in::current_device();
   *comm = made.get();
   return leave_in_progress(*made, [joined = made.get(), kept = std::move(unused_id())] {
@@ -240,7 +257,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   *state = comm->in_progress ? comm->in_progress() : ncclSuccess;
   if (*state != ncclInProgress) {
     comm->in_progress = nullptr;
-    *state = is_cut ? ncclRemoteError : *state;
+    *state = has_remote_error(*comm) ? ncclRemoteError : *state;
   }
   return ncclSuccess;
 }

@@ -29,6 +29,7 @@ class network {
 
   /// Each rank's entry is 0 until it has connected, and then its device number plus 1.
   std::array<std::atomic<int>, max_ranks> members;
+  std::array<std::atomic<int>, max_ranks> processes;
   std::atomic<int> leaving;
   std::atomic<bool> has_aborted;  ///< Unfinished work then ends on every rank, with no result.
 

@@ -25,9 +25,9 @@ class stream_table {
 
   std::shared_ptr<stream> find(cudaStream_t handle) {
     const std::lock_guard lock(mutex_);
+    const int device = stand_in::current_device();
     const bool is_default = handle == nullptr || handle == cudaStreamLegacy;
-    const std::intptr_t key =
-        is_default ? -1 - stand_in::current_device() : reinterpret_cast<std::intptr_t>(handle);
+    const std::intptr_t key = is_default ? -1 - device : reinterpret_cast<std::intptr_t>(handle);
     if (const auto found = streams_.find(key); found != streams_.end()) {
       return found->second;
     }
@@ -74,7 +74,11 @@ std::shared_ptr<stream> stream::find(cudaStream_t handle) {
 }
 
 std::uint64_t stream::push(std::function<void()> work) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  while (pushed_ - done_ >= capacity) {
+    demand(done_ + 1);
+    changed_.wait(lock);
+  }
   items_.push_back(
       {std::move(work), std::chrono::steady_clock::now() + std::chrono::milliseconds(20)});
   if (items_.size() == 1) {

@@ -213,6 +213,9 @@ class engine {
     }
     lock.unlock();
     shut_down("it called shrink()");
+    if (device* const gpu = connection_.gpu()) {
+      gpu->await_stop(connection_.settings().start_timeout);
+    }
   }
 
  private:

@@ -65,6 +65,10 @@ HVCORE_INLINE void shm_backend::check_peers() {
   session_->detector().check_none_failed();
 }
 
+HVCORE_INLINE void probe_liveness(shm_backend& backend) {
+  backend.session_->detector().probe();
+}
+
 HVCORE_INLINE void shm_backend::set_chunk_size(std::size_t size) {
   session_->transfers().set_chunk_size(size);
 }

@@ -66,6 +66,13 @@ class device {
   /// Makes this GPU the current device of the calling thread.
   virtual void bind_thread() const noexcept = 0;
 
+  /// Whether close() can end work that waits for a lost rank. Only then can the ranks recover.
+  [[nodiscard]] virtual bool cancels_work() const = 0;
+
+  /// After close(), waits until the abandoned work can no longer write to any tensor. Throws
+  /// timeout_error after `limit`.
+  virtual void await_stop(seconds limit) = 0;
+
   /// Throws usage_error if `pointer` is not in the memory space that its view claims.
   virtual void check_pointer(const void* pointer, bool on_device) const = 0;
 

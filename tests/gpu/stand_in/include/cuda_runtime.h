@@ -8,6 +8,8 @@
 #include <functional>
 #include <tuple>
 
+#define CUDART_VERSION 13000
+
 #define __global__
 #define __device__
 #define __grid_constant__
@@ -69,6 +71,7 @@ using cudaEvent_t = struct CUevent_st*;
 
 #define cudaStreamLegacy (reinterpret_cast<cudaStream_t>(1))
 
+inline constexpr unsigned cudaEnableDefault = 0;
 inline constexpr unsigned cudaStreamNonBlocking = 1;
 inline constexpr unsigned cudaEventDisableTiming = 2;
 inline constexpr unsigned cudaEventInterprocess = 4;
@@ -99,6 +102,8 @@ cudaError_t cudaPeekAtLastError();
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned version,
+                                             unsigned long long flags);
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest);

@@ -5,6 +5,8 @@
 
 #include <cstddef>
 
+#define NCCL_VERSION_CODE 22809
+
 enum ncclResult_t { ncclSuccess, ncclInvalidUsage, ncclRemoteError, ncclInProgress };
 enum ncclRedOp_t { ncclSum, ncclProd, ncclMax, ncclMin };
 enum ncclDataType_t {
@@ -30,6 +32,7 @@ struct ncclConfig_t {
 const char* ncclGetErrorString(ncclResult_t result);
 const char* ncclGetLastError(ncclComm_t comm);
 
+ncclResult_t ncclGetVersion(int* version);
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config);

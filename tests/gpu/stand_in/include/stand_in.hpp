@@ -14,6 +14,7 @@
 // - events are queried in a way that does not break the capture of a graph.
 //
 // As NCCL may, its teardown waits for every rank, and one rank's abort ends the others' work too.
+// As in CUDA, a call blocks while its stream is full, and using a device makes a context on it.
 #pragma once
 
 #include <atomic>
@@ -25,6 +26,7 @@ struct totals {
   std::atomic<int> allocations;        ///< Of memory, events and streams.
   std::atomic<int> device_wide_waits;  ///< Frees, and first launches of kernels not yet loaded.
   std::atomic<int> launches;
+  std::atomic<unsigned> contexts;  ///< It has a bit for each device on which there is a context.
 };
 
 totals& counted();
@@ -34,5 +36,13 @@ const std::string& last_profiler_range();
 
 /// From now on NCCL's work never ends, and its asynchronous error is set.
 void cut_network();
+
+/// By default, work that needs a dead rank waits for ever, as it does over NVLink. After this call,
+/// NCCL reports a remote error, as it does on a network. A wait for a dead process's event ends,
+/// which CUDA does not rule out.
+void notice_dead_ranks();
+
+/// Sets what ncclGetVersion() reports in this process.
+void set_nccl_version(int version);
 
 }  // namespace stand_in

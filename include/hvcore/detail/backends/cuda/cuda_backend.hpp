@@ -69,6 +69,13 @@ class cuda_backend : public Host {
     return cuda_backend(Host::split(members), device_);
   }
 
+  /// Regroups `Host` after the loss of a rank. Each rank keeps its GPU.
+  cuda_backend regroup(const watchdog& watch)
+    requires shrinking_backend<Host>
+  {
+    return cuda_backend(Host::regroup(watch), device_);
+  }
+
  private:
   std::unique_ptr<device> make_device(host_group group, ops_factory make_ops) {
     std::unique_ptr<device> made(new cuda_device(std::move(group), device_, make_ops));

@@ -59,10 +59,27 @@ class cuda_device final : public device {
     });
     const device_scope scope(ordinal_);
     ops_ = make_ops({group_, *work_, ordinal_, idle_stream_.get()});
+    work_->throttle().wait_with([this](const unique_event& event) { await(event); });
   }
 
   [[nodiscard]] int ordinal() const override { return ordinal_; }
   void bind_thread() const noexcept override { cudaSetDevice(ordinal_); }
+
+  [[nodiscard]] bool cancels_work() const override { return ops_->cancels_work(); }
+
+  void await_stop(seconds limit) override {
+    const device_scope scope(ordinal_);
+    for (const clock::time_point start = clock::now(); !has_stopped();) {
+      const seconds waited = clock::now() - start;
+      if (exceeds(waited, limit)) {
+        raise<timeout_error>({"rank ", group_.place().rank,
+                              " cannot go on: its GPU still holds work ",
+                              "of the ended communicator after ", seconds_text(waited.count()),
+                              ". The limit is config::start_timeout (HVCORE_START_TIMEOUT)."});
+      }
+      gpu_backoff.rest(waited);
+    }
+  }
 
   void check_pointer(const void* pointer, bool on_device) const override {
     const device_scope scope(ordinal_);
@@ -185,11 +202,8 @@ class cuda_device final : public device {
                                                    cause.what}));
     }
     ops_->close(drained && is_orderly);
-    const auto has_stopped = [&] {
-      const cudaError_t answer = cudaStreamQuery(work_->handle().get());
-      return is_complete(answer) || answer != cudaErrorNotReady;
-    };
-    if (!spin_until({.budget = std::chrono::seconds(1), .yields = true}, has_stopped)) {
+    if (!spin_until({.budget = std::chrono::seconds(1), .yields = true},
+                    [&] { return has_stopped(); })) {
       group_.watch().log(log_level::error,
                          "the communicator has ended, but work that it queued on the GPU cannot be "
                          "cancelled and may yet write to its tensors");
@@ -214,6 +228,25 @@ class cuda_device final : public device {
     }
   }
 
+  /// Waits, in the middle of a batch, for an earlier part of the communicator's stream.
+  void await(const unique_event& event) {
+    const auto is_reached = [&] {
+      if (has_happened(event)) {
+        return true;
+      }
+      ops_->check_health();
+      watch();
+      return false;
+    };
+    group_.await(is_reached, {group_.place().rank});
+  }
+
+  /// Returns whether the communicator's stream is empty, or has failed.
+  [[nodiscard]] bool has_stopped() const {
+    const cudaError_t answer = cudaStreamQuery(work_->handle().get());
+    return is_complete(answer) || answer != cudaErrorNotReady;
+  }
+
   /// Waits for the idle stream, which holds no collectives and so never waits for another rank.
   void finish_idle_work() const {
     check(cudaStreamSynchronize(idle_stream_.get()), "finish work on the GPU");
@@ -225,8 +258,7 @@ class cuda_device final : public device {
   std::unique_ptr<cuda_workspace> work_;
   std::unique_ptr<device_ops> ops_;
 
-  // If a failed rank may have cancelled a batch, its end does not show that it succeeded.
-  event_ring batches_{[this] { return !ops_->spreads_cancellation() || group_.try_check_peers(); }};
+  event_ring batches_{[this] { return ops_->confirm_success(); }};
   gpu_watchdog watchdog_{group_, batches_};
 };
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include <hvcore/detail/backends/cuda/memory.hpp>
+#include <hvcore/detail/backends/cuda/stream_throttle.hpp>
 #include <hvcore/detail/kernels/cuda/adasum.hpp>
 #include <hvcore/detail/kernels/cuda/copy.hpp>
 #include <hvcore/detail/kernels/cuda/reduce.hpp>
@@ -30,10 +31,13 @@ class cuda_workspace final : public workspace {
   /// Launches the copies that have been collected so far.
   void flush_copies() { copies_.flush(); }
 
+  [[nodiscard]] stream_throttle& throttle() { return throttle_; }
+
   /// Returns the stream, on which new work will run after everything that this has been asked to
-  /// do.
+  /// do. Call it again for every few operations, because it waits while the stream is nearly full.
   cudaStream_t flushed_stream() {
     flush_copies();
+    throttle_.count(stream_.get());
     return stream_.get();
   }
 
@@ -112,8 +116,8 @@ class cuda_workspace final : public workspace {
 
   /// A copy in the other direction may depend on the collected ones, and so starts a new launch.
   void collect(copy_direction direction, const run& next, const copy_method& method) {
-    if (std::exchange(direction_, direction) != direction) {
-      copies_.flush();
+    if (std::exchange(direction_, direction) != direction || !copies_.has_room_for(method)) {
+      flushed_stream();
     }
     copies_.add(next, method);
   }
@@ -149,6 +153,7 @@ class cuda_workspace final : public workspace {
 
   int device_;
   shared_stream stream_ = make_stream();
+  stream_throttle throttle_;
   copy_batch copies_{stream_.get()};
   copy_direction direction_ = copy_direction::gather;
   std::array<buffer, scratch_count> buffers_;

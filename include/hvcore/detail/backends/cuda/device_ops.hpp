@@ -107,9 +107,12 @@ class device_ops : public collective_ops {
   /// Throws if queued work has failed.
   virtual void check_health() {}
 
-  /// Returns whether work that a failing rank cancels may end on this rank too, and look finished
-  /// although its result is wrong.
-  [[nodiscard]] virtual bool spreads_cancellation() const { return false; }
+  /// Returns whether work that has ended on the GPU has succeeded. Work that needed a lost rank may
+  /// end too, with a wrong result. Any thread that may call the host backend may call this.
+  [[nodiscard]] virtual bool confirm_success() const { return true; }
+
+  /// Whether close() can end work that waits for a lost rank.
+  [[nodiscard]] virtual bool cancels_work() const { return true; }
 
   /// Releases what is shared with other ranks. No collective may follow. Unless the stream has
   /// `drained`, it cancels as much of the queued work as it can.

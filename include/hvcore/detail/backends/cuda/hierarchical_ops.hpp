@@ -62,9 +62,8 @@ class hierarchical_ops final : public device_ops {
   }
 
   void check_health() override { local_->check_health(); }
-  [[nodiscard]] bool spreads_cancellation() const override {
-    return local_->spreads_cancellation();
-  }
+  [[nodiscard]] bool confirm_success() const override { return local_->confirm_success(); }
+  [[nodiscard]] bool cancels_work() const override { return local_->cancels_work(); }
   void close(bool drained) noexcept override { local_->close(drained); }
 
  private:

@@ -30,14 +30,18 @@ class ipc_ops final : public device_ops {
   /// call it together.
   using flag_source = std::function<shared_block()>;
 
+  /// `Host` is shm_backend, or is derived from it.
   template <allocating_backend Host>
   static std::unique_ptr<ipc_ops> connect(Host& host, const ops_context& context) {
-    return std::make_unique<ipc_ops>(context, [&host] { return host.allocate(sizeof(int)); });
+    return std::make_unique<ipc_ops>(
+        context, [&host] { return host.allocate(sizeof(int)); }, [&host] { probe_liveness(host); });
   }
 
-  ipc_ops(const ops_context& context, flag_source flags)
+  /// After `probe()`, the group's failure detector knows of every rank that had died before it.
+  ipc_ops(const ops_context& context, flag_source flags, std::function<void()> probe)
       : device_ops(context),
         flags_(std::move(flags)),
+        probe_(std::move(probe)),
         piece_size_(round_up(group().chunk_size((std::size_t{16} << 20) / ranks()), cache_line)),
         slot_size_(piece_size_ * ranks()),
         signals_(ranks()),
@@ -114,6 +118,15 @@ class ipc_ops final : public device_ops {
     }
     fence();
   }
+
+  /// CUDA does not say what becomes of a wait for the event of a process that has died. It may end.
+  [[nodiscard]] bool confirm_success() const override {
+    probe_();
+    return group().try_check_peers();
+  }
+
+  /// hvcore has no way to end a stream's wait for the event of another process.
+  [[nodiscard]] bool cancels_work() const override { return false; }
 
   void close(bool /*drained*/) noexcept override { region_.reset(); }
 
@@ -247,6 +260,7 @@ class ipc_ops final : public device_ops {
   }
 
   flag_source flags_;
+  std::function<void()> probe_;
   std::size_t piece_size_;  // The part of a slot that is meant for one rank.
   std::size_t slot_size_;
   std::shared_ptr<ipc_region> region_;

@@ -9,8 +9,10 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 #include <hvcore/detail/backends/cuda/device_ops.hpp>
 
@@ -23,6 +25,10 @@ namespace hvcore::detail {
 }  // namespace hvcore::detail
 
 namespace HVCORE_CUDA_NAMESPACE {
+
+/// This version introduced non-blocking communicators.
+inline constexpr int oldest_nccl_version = 21400;
+static_assert(NCCL_VERSION_CODE >= oldest_nccl_version, "hvcore: NCCL 2.14 or later is needed");
 
 /// Returns NCCL's name for `type`, if NCCL's reduction gives the results that hvcore promises. The
 /// engine does all other reductions with its own kernels.
@@ -86,6 +92,7 @@ class nccl_ops final : public device_ops {
   }
 
   explicit nccl_ops(const ops_context& context) : device_ops(context) {
+    compare_versions();
     ncclUniqueId id{};
     group().all_or_none<backend_error>([&] {
       if (self() == 0) {
@@ -169,7 +176,7 @@ class nccl_ops final : public device_ops {
   void check_health() override { settle(state_of(comm_.get()), "finish a collective"); }
 
   /// When a rank aborts, its kernels stop waiting and pass on whatever data they have.
-  [[nodiscard]] bool spreads_cancellation() const override { return true; }
+  [[nodiscard]] bool confirm_success() const override { return group().try_check_peers(); }
 
   void close(bool drained) noexcept override {
     comm_.get_deleter().has_drained = drained;
@@ -194,6 +201,30 @@ class nccl_ops final : public device_ops {
     int device;
     bool has_drained;
   };
+
+  static std::string version_text(int version) {
+    return concat({version / 10000, ".", version / 100 % 100, ".", version % 100});
+  }
+
+  /// The library that is loaded need not be the one that the program was compiled with. All ranks
+  /// throw together.
+  void compare_versions() const {
+    int own = 0;
+    ncclGetVersion(&own);
+    const std::vector<int> versions = group().ops().gather(own);
+    for (std::size_t rank = 0; rank < ranks(); ++rank) {
+      if (versions[rank] < oldest_nccl_version) {
+        raise<backend_error>({"rank ", rank, " has NCCL ", version_text(versions[rank]),
+                              ", but hvcore needs ", version_text(oldest_nccl_version),
+                              " or later"});
+      }
+      if (versions[rank] != versions[0]) {
+        raise<backend_error>({"the ranks need the same NCCL, but rank 0 has ",
+                              version_text(versions[0]), " and rank ", rank, " has ",
+                              version_text(versions[rank])});
+      }
+    }
+  }
 
   /// Returns `call()`, made under the process-wide mutex. Two threads must not call NCCL at once
   /// for the same GPU, even on different communicators.
@@ -224,7 +255,11 @@ class nccl_ops final : public device_ops {
   /// may not be in the stream yet.
   void settle(ncclResult_t result, std::string_view attempt) {
     if (result == ncclInProgress) {
-      group().await([&] { return (result = state_of(comm_.get())) != ncclInProgress; });
+      const auto has_ended = [&] { return (result = state_of(comm_.get())) != ncclInProgress; };
+      // NCCL makes the call on a new thread, which may need this thread's core.
+      if (!spin_until({.budget = std::chrono::milliseconds(1), .yields = true}, has_ended)) {
+        group().await(has_ended);
+      }
     }
     if (is_error(result) && result != ncclInvalidUsage) {
       // A lost rank also breaks NCCL's connections, and makes the better error message. So the

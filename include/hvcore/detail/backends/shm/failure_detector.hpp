@@ -56,6 +56,17 @@ class failure_detector {
     }
   }
 
+  /// Tests the liveness locks of the other ranks, and records a dead one for all of them.
+  [[gnu::cold]] void probe() {
+    for (int rank = 0; rank < shm_.size() && health().dead_rank.load() == 0; ++rank) {
+      if (rank != shm_.rank() && !liveness_lock::is_held(shm_.file(), rank) &&
+          !process_has_left(rank)) {
+        health().dead_rank.store(rank + 1);
+        wake_all();
+      }
+    }
+  }
+
   /// Returns whether `rank` may still call shrink(), which it may until it dies or destroys its
   /// communicator.
   [[nodiscard]] bool can_recover(int rank) const {
@@ -142,16 +153,6 @@ class failure_detector {
       probe();
     }
     return health().dead_rank.load() - 1;
-  }
-
-  [[gnu::cold]] void probe() {
-    for (int rank = 0; rank < shm_.size() && health().dead_rank.load() == 0; ++rank) {
-      if (rank != shm_.rank() && !liveness_lock::is_held(shm_.file(), rank) &&
-          !process_has_left(rank)) {
-        health().dead_rank.store(rank + 1);
-        wake_all();
-      }
-    }
   }
 
   void wake_all() const {

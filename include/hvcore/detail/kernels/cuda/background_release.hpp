@@ -22,7 +22,6 @@ void release_in_background(
     int device, Release release,
     std::chrono::milliseconds timeout = std::chrono::milliseconds(100)) noexcept try {
   std::packaged_task<void()> task([device, release] {
-    cudaSetDevice(device);
     const device_scope scope(device);
     release();
   });

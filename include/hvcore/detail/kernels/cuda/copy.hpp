@@ -81,11 +81,16 @@ class copy_batch {
  public:
   explicit copy_batch(cudaStream_t stream) : stream_(stream) {}
 
+  /// Returns whether add() can take a copy without launching the earlier ones.
+  [[nodiscard]] bool has_room_for(const copy_method& method) const {
+    return !table_.is_full() && method == method_;
+  }
+
   void add(const run& next, const copy_method& method = {}) {
     if (next.count == 0 || (next.from == next.to && method == copy_method{})) {
       return;
     }
-    if (table_.is_full() || method != method_) {
+    if (!has_room_for(method)) {
       flush();
     }
     method_ = method;

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <hvcore/detail/kernels/cuda/namespace.hpp>
+#include <hvcore/detail/kernels/cuda/device_scope.hpp>
 #include <hvcore/error.hpp>
 #include <hvcore/space.hpp>
 
@@ -42,47 +42,19 @@ inline cudaStream_t explicit_stream(cuda_stream stream) {
   return stream != nullptr ? stream : cudaStreamLegacy;
 }
 
-/// Makes a device current, and restores the previous one on destruction. A failure is reported by
-/// the next CUDA call.
-///
-/// It also relaxes the thread's stream capture mode, so that the thread may query events while the
-/// application captures a graph on another stream.
-class device_scope {
- public:
-  explicit device_scope(int device) {
-    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
-    cudaGetDevice(&previous_);
-    switched_ = previous_ != device;
-    if (switched_) {
-      cudaSetDevice(device);
-    }
-  }
-
-  device_scope(const device_scope&) = delete;
-  device_scope& operator=(const device_scope&) = delete;
-
-  ~device_scope() {
-    if (switched_) {
-      cudaSetDevice(previous_);
-    }
-    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
-  }
-
- private:
-  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
-  int previous_ = 0;
-  bool switched_;
-};
-
-inline int current_device() {
-  int device = 0;
-  cudaGetDevice(&device);
-  return device;
-}
-
+/// Destroys a handle with its device current, since any other would get a context.
 struct handle_deleter {
-  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
-  void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
+  void operator()(cudaStream_t stream) const {
+    const device_scope scope(device);
+    cudaStreamDestroy(stream);
+  }
+
+  void operator()(cudaEvent_t event) const {
+    const device_scope scope(device);
+    cudaEventDestroy(event);
+  }
+
+  int device = current_device();
 };
 
 using unique_event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, handle_deleter>;
