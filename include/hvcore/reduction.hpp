@@ -79,4 +79,12 @@ struct reduction {
   reduce_kernel kernel = nullptr;
 };
 
+namespace detail {
+
+/// Whether `rule` multiplies or divides by anything but 1.
+constexpr bool scales(const reduce_rule& rule) {
+  return rule.divisor != 1 || rule.prescale != 1 || rule.postscale != 1;
+}
+
+}  // namespace detail
 }  // namespace hvcore

@@ -9,11 +9,6 @@
 
 namespace hvcore::detail {
 
-/// Whether `rule` multiplies or divides by anything but 1.
-constexpr bool scales(const reduce_rule& rule) {
-  return rule.divisor != 1 || rule.prescale != 1 || rule.postscale != 1;
-}
-
 /// The three dot products of two vectors `a` and `b` that Adasum needs.
 struct dot_products {
   double ab = 0;

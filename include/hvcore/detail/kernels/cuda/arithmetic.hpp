@@ -10,11 +10,6 @@
 
 namespace HVCORE_CUDA_NAMESPACE {
 
-/// Whether a rule scales or divides, in which case integers need the policy `scaled_integers`.
-inline bool scales(const reduce_rule& rule) {
-  return rule.divisor != 1 || rule.prescale != 1 || rule.postscale != 1;
-}
-
 /// Returns the rule to give a kernel. It differs only for bool, whose "or" and "and" are the
 /// maximum and the minimum of the bytes 0 and 1.
 inline reduce_rule rule_for_kernels(const reduction& how) {
