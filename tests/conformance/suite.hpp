@@ -32,8 +32,9 @@ inline std::array<hvcore::config, 3> configurations() {
 }
 
 /// Runs every case. All ranks must call it. It throws at the first failure, and names the case.
+/// If `started` is not null, it gets the name of each case before that runs.
 template <class Comm>
-void run_suite(Comm& comm) {
+void run_suite(Comm& comm, void (*started)(const char* name) = nullptr) {
   const std::initializer_list<std::pair<const char*, void (*)(Comm&)>> cases{
       {"allreduce of every type", allreduce_of_every_type},
       {"scalars and scaling", scalars_and_scaling},
@@ -75,6 +76,9 @@ void run_suite(Comm& comm) {
       {"random mix", random_mix},
   };
   for (const auto& [name, run] : cases) {
+    if (started != nullptr) {
+      started(name);
+    }
     try {
       run(comm);
       comm.barrier({.name = name});
