@@ -68,11 +68,11 @@ class host_layout {
     return std::ranges::max_element(hosts_, {}, &std::vector<int>::size)->size();
   }
 
-  /// Returns whether `proxy` is the rank of its host that communicates directly with `rank`, on
+  /// Returns whether `one` is the rank of its host that communicates directly with `other`, on
   /// behalf of all ranks of that host.
-  [[nodiscard]] bool is_proxy_for(std::size_t proxy, std::size_t rank) const {
-    const location& where = locations_[proxy];
-    return locations_[rank].local_rank % hosts_[where.host].size() == where.local_rank;
+  [[nodiscard]] bool is_proxy_for(std::size_t one, std::size_t other) const {
+    const location& where = locations_[one];
+    return locations_[other].local_rank % hosts_[where.host].size() == where.local_rank;
   }
 
   [[nodiscard]] topology place() const {
