@@ -44,9 +44,8 @@ inline const_bytes kept_part(const transfer_context& context, const eager_source
 }
 
 /// Fills an empty `offer` with what a rank sends along with its only pending call.
-[[gnu::always_inline]] inline void make_eager_offer(const transfer_context& context,
-                                                    const eager_source& source,
-                                                    eager_offer& offer) {
+inline void make_eager_offer(const transfer_context& context, const eager_source& source,
+                             eager_offer& offer) {
   const collective_traits& traits = traits_of(source.header.kind);
   if (traits.eager == eager_rule::nothing ||
       (traits.eager == eager_rule::input_of_root && source.header.root != context.rank)) {

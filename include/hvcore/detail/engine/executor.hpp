@@ -34,7 +34,7 @@ class completion_handler {
 };
 
 /// Runs the algorithm of a batch in host memory. The caller must hold a standard_float_mode.
-[[gnu::always_inline]] inline void run_on_host(transfer_context& context, batch tensors) {
+inline void run_on_host(transfer_context& context, batch tensors) {
   const operation& first = *tensors.front()->owner;
   try {
     first.run(context, tensors);

@@ -49,7 +49,7 @@ class fast_path {
   }
 
   /// Returns whether the call can take the fast path. It has no effect that other ranks could see.
-  [[gnu::always_inline]] bool prepare(const call& request, request_table& table) {
+  bool prepare(const call& request, request_table& table) {
     if (!is_valid(request)) {
       return false;
     }
@@ -74,7 +74,7 @@ class fast_path {
   }
 
   /// Starts the round.
-  [[gnu::always_inline]] void start(const call& request) {
+  void start(const call& request) {
     eager_offer offer;
     if (has_tensor_) {
       make_eager_offer(context_,
@@ -94,10 +94,11 @@ class fast_path {
   }
 
   /// Returns whether the round has matched the call within a short time.
-  [[gnu::always_inline]] bool await_match(request_table& table) {
-    poll_briefly();
+  bool await_match(request_table& table) {
+    const exchange_result answer = poll_briefly();
     std::size_t offers = 0;
-    if (result_.messages.empty() || !call_.is_matched_by(result_.messages, payloads_, offers)) {
+    if (answer.messages.empty() || !call_.is_matched_by(answer.messages, payloads_, offers)) {
+      unmatched_ = answer;
       return false;
     }
     context_.set_eager_payloads(payloads_, offers);
@@ -110,7 +111,7 @@ class fast_path {
   }
 
   /// Leaves an unmatched call to the general path, and returns the result of the last poll.
-  [[nodiscard]] exchange_result hand_over() const { return result_; }
+  [[nodiscard]] exchange_result hand_over() const { return unmatched_; }
 
   /// Whether run() will neither wait for another rank nor call the user's code.
   [[nodiscard]] bool is_immediate() const {
@@ -118,7 +119,7 @@ class fast_path {
   }
 
   /// The caller must hold a standard_float_mode.
-  [[gnu::always_inline]] void run() {
+  void run() {
     if (has_tensor_) {
       const std::shared_ptr<const shared_block> kept = std::move(block_);
       operand* const only = &tensor();
@@ -144,7 +145,7 @@ class fast_path {
   operand& tensor() { return op_.operands.front(); }
 
   /// An invalid call is left to the general path, which rejects it and tells the other ranks.
-  [[nodiscard, gnu::always_inline]] bool is_valid(const call& request) const {
+  [[nodiscard]] bool is_valid(const call& request) const {
     try {
       validate(request, context_.properties.place, nullptr);
       return true;
@@ -154,7 +155,7 @@ class fast_path {
   }
 
   /// Notes what the control message needs. Returns false if the input or the output is strided.
-  [[gnu::always_inline]] bool take_tensor(const call& request) {
+  bool take_tensor(const call& request) {
     const raw_view input = request.inputs[0];
     if (!input.where->is_contiguous()) {
       return false;
@@ -193,19 +194,18 @@ class fast_path {
     }
   }
 
-  [[gnu::always_inline]] void poll_briefly() {
+  exchange_result poll_briefly() {
     clock::time_point deadline{};
     for (int polls = 1;; ++polls) {
-      result_ = peers_.poll_exchange();
-      if (!result_.messages.empty()) {
-        return;
+      if (const exchange_result answer = peers_.poll_exchange(); !answer.messages.empty()) {
+        return answer;
       }
       if (polls % polls_per_reading != 0) {
         cpu_relax();
       } else if (const clock::time_point now = clock::now(); polls == polls_per_reading) {
         deadline = now + patience;
       } else if (now >= deadline || shares_core_with_waker) {
-        return;
+        return {};
       }
     }
   }
@@ -223,7 +223,7 @@ class fast_path {
   const shape* extents_ = nullptr;
   const std::weak_ptr<const shared_block>* owner_of_memory_ = nullptr;  // Of a fusion buffer.
   std::shared_ptr<const shared_block> block_;  // Keeps a fusion buffer alive during the transfer.
-  exchange_result result_;
+  exchange_result unmatched_;
   operation op_;  // The request table does not know it.
 };
 

@@ -93,7 +93,7 @@ class progress_engine final : private completion_handler {
   // ---- Submitting ----
 
   /// Queues a call for the round loop. Throws usage_error if the call is rejected.
-  operation& submit(engine_lock& lock, const call& request) {
+  [[gnu::noinline]] operation& submit(engine_lock& lock, const call& request) {
     if (!shutdown_.is_running()) {
       shutdown_.cause().raise();
     }
@@ -111,8 +111,9 @@ class progress_engine final : private completion_handler {
     return *op;
   }
 
-  /// Submits a blocking call. Returns null if the fast path has already completed it.
-  operation* submit_blocking(engine_lock& lock, const call& request) {
+  /// Submits a blocking call. Returns null if the fast path has already completed it. The fast
+  /// path is flattened into this, because its many small calls would add a fifth to its time.
+  [[gnu::flatten]] operation* submit_blocking(engine_lock& lock, const call& request) {
     if (fast_path::applies_to(request, connection_) && can_take_token() && !tokens_.has_work()) {
       const progress_token token(tokens_);
       fast_path* const path = token->fast_path_for(request);
@@ -308,13 +309,15 @@ class progress_engine final : private completion_handler {
   }
 
   /// Ends the communicator because of the exception being handled, and throws the cause.
-  [[noreturn, gnu::cold]] void fail_and_close(engine_lock& lock, const progress_token& token) {
+  [[noreturn, gnu::cold, gnu::noinline]] void fail_and_close(engine_lock& lock,
+                                                             const progress_token& token) {
     stop_on_failure();
     close(lock, token);
     shutdown_.cause().raise();
   }
 
-  void progress(engine_lock& lock, const progress_token& token, const progress_goal& goal) {
+  [[gnu::noinline]] void progress(engine_lock& lock, const progress_token& token,
+                                  const progress_goal& goal) {
     if (goal.call != nullptr) {
       thread_.note_caller_progress();
     }
@@ -324,7 +327,8 @@ class progress_engine final : private completion_handler {
 
   /// Does `work` with the mutex unlocked, and returns whether it succeeded. An exception stops the
   /// engine. If the engine has stopped for any reason, this closes it.
-  bool run_unlocked(engine_lock& lock, const progress_token& token, function_ref<void()> work) {
+  [[gnu::noinline]] bool run_unlocked(engine_lock& lock, const progress_token& token,
+                                      function_ref<void()> work) {
     bool succeeded = false;
     bool gpu_is_busy = false;
     try {

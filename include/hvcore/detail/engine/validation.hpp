@@ -129,9 +129,8 @@ inline void check_reducible(const call_header& header, element_info element) {
   }
 }
 
-[[gnu::always_inline]] inline void check_tensor(const call& request, std::size_t index,
-                                                const topology& place, bool on_device,
-                                                const device* gpu) {
+inline void check_tensor(const call& request, std::size_t index, const topology& place,
+                         bool on_device, const device* gpu) {
   const collective_traits& traits = traits_of(request.header.kind);
   const raw_view input = request.inputs[index];
   check_memory(input, on_device, gpu);
@@ -157,8 +156,7 @@ inline void check_reducible(const call_header& header, element_info element) {
 }
 
 /// Throws if the call is wrong, whatever the other ranks do. `gpu` is null on a host backend.
-[[gnu::always_inline]] inline void validate(const call& request, const topology& place,
-                                            const device* gpu) {
+inline void validate(const call& request, const topology& place, const device* gpu) {
   const call_header& header = request.header;
   if (request.name.size() > max_name_length) {
     raise<usage_error>(

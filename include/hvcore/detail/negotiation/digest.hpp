@@ -23,13 +23,14 @@ struct name_hashes {
   std::uint64_t proof = 0;
 };
 
-[[gnu::noinline]] inline name_hashes hashes_of(std::string_view name) {
+inline name_hashes hashes_of(std::string_view name) {
   if (name.empty()) {
     return {};
   }
   // Each step of a hash waits for the one before it, so a second hash in the same pass is free.
-  hasher key;
-  hasher proof(std::uint64_t{1} << 63);
+  // The size goes into the seeds, in unrelated ways, which saves each hash a step.
+  hasher key(name.size() * 0xd6e8feb86659fd93);
+  hasher proof((name.size() * 0xa0761d6478bd642f) ^ (std::uint64_t{1} << 63));
   for_each_word(name, [&](std::uint64_t word) {
     key.add(word);
     proof.add(word);

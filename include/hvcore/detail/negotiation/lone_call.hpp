@@ -37,9 +37,8 @@ struct lone_call {
 
   /// Whether `messages` say that all ranks have made this call, and nothing else. `payloads` has a
   /// place for each rank and receives the eager payloads, which `offers` counts.
-  [[nodiscard, gnu::always_inline]] bool is_matched_by(std::span<const const_bytes> messages,
-                                                       std::span<eager_payload> payloads,
-                                                       std::size_t& offers) const {
+  [[nodiscard]] bool is_matched_by(std::span<const const_bytes> messages,
+                                   std::span<eager_payload> payloads, std::size_t& offers) const {
     std::size_t announcers = 0;
     for (const const_bytes bytes : messages) {
       const message_view message(bytes);

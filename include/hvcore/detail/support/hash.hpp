@@ -10,15 +10,14 @@
 
 namespace hvcore::detail {
 
-/// Calls `visit(word)` for the size of `text` and then for its characters, up to 8 at a time.
-/// Different texts give different words.
+/// Calls `visit(word)` for the characters of `text`, up to 8 at a time. Different texts of one
+/// size give different words.
 template <class Visit>
 [[gnu::always_inline]] inline void for_each_word(std::string_view text, Visit visit) {
   const auto load = [&]<class Word>(Word word, std::size_t offset) -> std::uint64_t {
     std::memcpy(&word, text.data() + offset, sizeof(word));
     return word;
   };
-  visit(text.size());
   for (; text.size() > sizeof(std::uint64_t); text.remove_prefix(sizeof(std::uint64_t))) {
     visit(load(std::uint64_t{}, 0));
   }
@@ -49,6 +48,7 @@ class hasher {
   }
 
   [[gnu::noinline]] hasher& add(std::string_view text) {
+    add(text.size());
     for_each_word(text, [this](std::uint64_t word) { add(word); });
     return *this;
   }

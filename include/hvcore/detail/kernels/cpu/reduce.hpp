@@ -365,6 +365,14 @@ void reduce_with(instruction_set set, reduce_job job) {
   }
 }
 
+/// This is out of line, so that a short sum does not pay for its stack frame.
+template <class T>
+[[gnu::noinline]] void reduce_with_best(const reduce_rule& rule,
+                                        std::span<const std::byte* const> inputs,
+                                        std::span<std::byte* const> outputs, std::size_t count) {
+  reduce_with<T>(best_instruction_set(), {rule, inputs, outputs, count});
+}
+
 /// The reduce_kernel of `T`.
 template <class T>
 void reduce_elements(const reduce_rule& rule, std::span<const std::byte* const> inputs,
@@ -374,7 +382,7 @@ void reduce_elements(const reduce_rule& rule, std::span<const std::byte* const> 
       return vector_reduction<T, op_family::both>::sum_few(inputs, outputs, count);
     }
   }
-  reduce_with<T>(best_instruction_set(), {rule, inputs, outputs, count});
+  reduce_with_best<T>(rule, inputs, outputs, count);
 }
 
 }  // namespace hvcore::detail
