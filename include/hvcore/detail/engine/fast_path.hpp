@@ -24,7 +24,7 @@ namespace hvcore::detail {
 
 /// Runs a blocking call of at most one contiguous tensor, if this rank has no other call pending
 /// and the other ranks answer at once with the same call. It sends the control message straight
-/// from the caller's arguments, and records the call only while that message is on its way.
+/// from the caller's arguments, and records the call only afterwards.
 ///
 /// The checks, the control message and the algorithm are the same as on the general path, which
 /// takes the round over if the answer is late or different. The ranks therefore need not agree on
@@ -88,13 +88,13 @@ class fast_path {
     const const_bytes message = call_.compose(context_.rank, offer, message_.get());
     peers_.start_exchange(message);
     totals_.control_bytes += message.size() - offer.size();
-    if (has_tensor_) {
-      record(request);
-    }
+    op_.call.header = request.header;
+    op_.run = request.run;
+    op_.result = request.result;
   }
 
   /// Returns whether the round has matched the call within a short time.
-  bool await_match(request_table& table) {
+  bool await_match(const call& request, request_table& table) {
     const exchange_result answer = poll_briefly();
     std::size_t offers = 0;
     if (answer.messages.empty() || !call_.is_matched_by(answer.messages, payloads_, offers)) {
@@ -104,8 +104,10 @@ class fast_path {
     context_.set_eager_payloads(payloads_, offers);
     calls_.note_matched_alone(call_);
     op_.call.sequence = table.note_fast_path_call(call_.key);
-    if (owner_of_memory_ != nullptr && !context_.all_eager) {
-      block_ = owner_of_memory_->lock();
+    const collective_traits& traits = traits_of(request.header.kind);
+    const bool is_eager_allreduce = context_.all_eager && traits.reduces && !traits.needs_rows;
+    if (has_tensor_ && !is_eager_allreduce) {
+      record(request);
     }
     return true;
   }
@@ -180,12 +182,12 @@ class fast_path {
     return true;
   }
 
-  /// Notes the rest of what an algorithm reads.
-  void record(const call& request) {
-    op_.call.header = request.header;
+  /// Notes the rest of what an algorithm may read. An eager allreduce needs none of it.
+  [[gnu::noinline]] void record(const call& request) {
+    if (owner_of_memory_ != nullptr && !context_.all_eager) {
+      block_ = owner_of_memory_->lock();
+    }
     overwrite(op_.call.tensors.front().extents, *extents_);
-    op_.run = request.run;
-    op_.result = request.result;
     op_.call.name.assign(request.name);
     op_.layouts.clear();
     op_.splits.clear();

@@ -283,7 +283,7 @@ class progress_engine final : private completion_handler {
     try {
       path.start(request);
       const standard_float_mode for_the_kernels;  // Here its cost overlaps with the wait.
-      if (!path.await_match(table_)) {
+      if (!path.await_match(request, table_)) {
         op = &leave_fast_path(lock, token, request);
       } else if (path.is_immediate()) {
         path.run();
