@@ -171,8 +171,13 @@ void bind_communicator(nb::module_& module, MakeBackend make_backend) {
   const auto parent_ranks = [](const self& own) {
     return std::vector(own.comm.parent_ranks().begin(), own.comm.parent_ranks().end());
   };
+  // Python's commits do not make sure that all work on the GPUs has succeeded, as those of C++ do.
+  constexpr bool may_shrink = !detail::device_backend<Backend>;
   const auto shrink = [](self& own, bool needs_majority) -> std::unique_ptr<self> {
-    return self::wrap(own.comm.shrink({.needs_majority = needs_majority}));
+    if constexpr (may_shrink) {
+      return self::wrap(own.comm.shrink({.needs_majority = needs_majority}));
+    }
+    throw usage_error("a communicator on GPUs cannot go on after it has lost a rank");
   };
 
   module.def("connect", connect, "settings"_a, "kind"_a.none(), "device"_a.none(), unlocked());
@@ -181,7 +186,7 @@ void bind_communicator(nb::module_& module, MakeBackend make_backend) {
       .def("parent_ranks", parent_ranks)
       .def("backend", [](const self& own) { return own.comm.backend().choice().kind; })
       .def("stats", [](const self& own) { return own.comm.stats(); })
-      .def("can_shrink", [](const self& own) { return own.comm.can_shrink(); })
+      .def("can_shrink", [](const self& own) { return may_shrink && own.comm.can_shrink(); })
       .def("allreduce", &self::allreduce, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("reduce", &self::reduce)

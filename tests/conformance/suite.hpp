@@ -31,10 +31,10 @@ inline std::array<hvcore::config, 3> configurations() {
   }};
 }
 
-/// Runs every case. All ranks must call it. It throws at the first failure, and names the case.
-/// If `started` is not null, it gets the name of each case before that runs.
+/// Does what run_suite() does. If `started` is not null, it gets the name of each case before that
+/// case runs.
 template <class Comm>
-void run_suite(Comm& comm, void (*started)(const char* name) = nullptr) {
+void run_cases(Comm& comm, void (*started)(const char* name)) {
   const std::initializer_list<std::pair<const char*, void (*)(Comm&)>> cases{
       {"allreduce of every type", allreduce_of_every_type},
       {"scalars and scaling", scalars_and_scaling},
@@ -88,6 +88,12 @@ void run_suite(Comm& comm, void (*started)(const char* name) = nullptr) {
       throw std::logic_error(std::string(name) + ": " + problem.what());
     }
   }
+}
+
+/// Runs every case. All ranks must call it. It throws at the first failure, and names the case.
+template <class Comm>
+void run_suite(Comm& comm) {
+  run_cases(comm, nullptr);
 }
 
 }  // namespace conformance

@@ -29,7 +29,7 @@ int main(int argc, char** argv) try {
     test::let_nccl_share_gpus(world.rank(), world.size());
     for (const hvcore::config& settings : conformance::configurations()) {
       test::mirrored_communicator comm{test::gpu_communicator<>(settings)};
-      conformance::run_suite(comm, shows_progress && world.rank() == 0 ? &print_progress : nullptr);
+      conformance::run_cases(comm, shows_progress && world.rank() == 0 ? &print_progress : nullptr);
     }
   });
 } catch (const std::exception& problem) {

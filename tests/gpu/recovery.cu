@@ -45,10 +45,10 @@ void train_and_lose_rank_1(Comm& comm) {
         std::this_thread::sleep_for(std::chrono::milliseconds(100));
         std::raise(SIGKILL);
       }
-      current.allreduce(weights.view(), {.stream = stream});
+      current.allreduce_async(weights.view(), {.stream = stream}).wait(stream);
+      stream.finish();  // An abort also ends this wait.
       ++step;
       state.commit();
-      current.barrier();
     }
   });
   expect(comm.size() == 2 && comm.device() == gpu);
@@ -96,11 +96,12 @@ TEST_CASE("an elastic job survives a lost rank in a hierarchy with NCCL inside e
 
 TEST_CASE("shrink() waits for old work on the GPU, which may still write to tensors", "[sleeps]") {
   const auto body = [](gpu_communicator<>&) {
-    gpu_communicator<> comm({.timeout = hvcore::seconds(0.5),
+    gpu_communicator<> comm({.timeout = hvcore::seconds(2),
                              .start_timeout = hvcore::seconds(20),
                              .log_level = hvcore::log_level::off});
     const gpu_stream producer;
     const gpu_array values(std::vector(1000, 1.0F));
+    comm.allreduce(values.view());
     gate held(producer);
     expect_error<hvcore::timeout_error>(
         [&] { comm.allreduce(values.view(), {.stream = producer}); });

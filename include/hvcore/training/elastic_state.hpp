@@ -29,6 +29,9 @@ template <class T>
 concept refers_elsewhere =
     std::is_pointer_v<T> || std::ranges::borrowed_range<T> || requires { typename T::space; };
 
+template <class Backend>
+class elastic_run;
+
 }  // namespace detail
 
 /// Controls whether and how an elastic_state writes its commits (checkpoints) to disk.
@@ -95,8 +98,11 @@ class elastic_state {
   /// resumed from.
   [[nodiscard]] std::uint64_t commit_count() const { return kept_ ? kept_->number : 0; }
 
-  /// Copies all tracked variables, without communicating. Rank 0 also writes the copy to disk, as
-  /// the options say. If that fails it throws resource_error, but keeps the copy in memory.
+  /// Copies all tracked variables. Rank 0 also writes the copy to disk, as the options say. If that
+  /// fails it throws resource_error, but keeps the copy in memory.
+  ///
+  /// It does not communicate, except inside run_elastic() on a GPU backend that can shrink. There
+  /// it first waits until the collectives of all ranks have succeeded on their GPUs.
   void commit();
 
   /// Writes the last commit to disk if `disk_interval` has held it back. Only rank 0 writes, and
@@ -151,6 +157,9 @@ class elastic_state {
   }
 
  private:
+  template <class Backend>
+  friend class detail::elastic_run;
+
   /// A tracked variable. It has either a place in memory or the two functions.
   struct entry {
     mutable_bytes place{};
@@ -181,6 +190,7 @@ class elastic_state {
 
   commit_options options_;
   std::map<std::string, entry, std::less<>> entries_;
+  std::function<void()> confirm_results_;  // If it is set, it throws unless a commit is safe.
   std::optional<detail::commit> kept_;
   bool has_synced_ = false;
   bool is_writer_ = false;

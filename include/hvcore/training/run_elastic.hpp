@@ -62,7 +62,21 @@ class elastic_run {
       raise<usage_error>(
           {"the job has ", comm.size(), " ranks, and min_size is ", options.min_size});
     }
+    if constexpr (device_backend<Backend>) {
+      // An aborted collective releases its stream and leaves rubbish, which must not be committed.
+      // The barrier is passed only if no rank has had to abort one.
+      if (comm.can_shrink()) {
+        state.confirm_results_ = [&comm] {
+          comm.synchronize();
+          comm.barrier({.name = "hvcore.elastic.commit"});
+        };
+      }
+    }
   }
+
+  elastic_run(const elastic_run&) = delete;
+  elastic_run& operator=(const elastic_run&) = delete;
+  ~elastic_run() { state_.confirm_results_ = nullptr; }
 
   void run(function_ref<void()> train) {
     while (true) {

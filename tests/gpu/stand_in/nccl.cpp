@@ -1,6 +1,7 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <set>
 #include <thread>
@@ -196,6 +197,12 @@ ncclResult_t check_members(const ncclComm& comm) {
   return ncclSuccess;
 }
 
+std::ptrdiff_t living_ranks(const ncclComm& comm) {
+  const auto* const first = comm.wires().processes.begin();
+  return std::count_if(first, first + comm.size,
+                       [](int process) { return ::kill(process, 0) == 0; });
+}
+
 bool has_remote_error(const ncclComm& comm) {
   const auto* const first = comm.wires().processes.begin();
   return is_cut ||
@@ -279,7 +286,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     comm->wires().has_aborted = true;
   }
   comm->aborted = true;
-  for (++comm->wires().leaving; comm->wires().leaving < comm->size;) {
+  for (++comm->wires().leaving; comm->wires().leaving < living_ranks(*comm);) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   comm->in_progress = nullptr;

@@ -34,7 +34,12 @@ class fast_path {
  public:
   [[gnu::cold]] fast_path(transport& peers, transfer_context& context, negotiator& calls,
                           counters& totals)
-      : peers_(peers), context_(context), calls_(calls), totals_(totals), payloads_(context.ranks) {
+      : peers_(peers),
+        context_(context),
+        calls_(calls),
+        totals_(totals),
+        payloads_(context.ranks),
+        crosses_network_(peers.crosses_network()) {
     op_.call.tensors.resize(1);
     op_.operands.resize(1);
     op_.operands[0] = {.owner = &op_, .signature = op_.call.tensors.data()};
@@ -106,7 +111,7 @@ class fast_path {
     op_.call.sequence = table.note_fast_path_call(call_.key);
     const collective_traits& traits = traits_of(request.header.kind);
     const bool is_eager_allreduce = context_.all_eager && traits.reduces && !traits.needs_rows;
-    if (has_tensor_ && !is_eager_allreduce) {
+    if (has_tensor_ && (!is_eager_allreduce || crosses_network_)) {
       record(request);
     }
     return true;
@@ -182,7 +187,8 @@ class fast_path {
     return true;
   }
 
-  /// Notes the rest of what an algorithm may read. An eager allreduce needs none of it.
+  /// Notes the rest of what an algorithm may read. An eager allreduce needs none of it, except on
+  /// a network, where it may run out of memory and name the call.
   [[gnu::noinline]] void record(const call& request) {
     if (owner_of_memory_ != nullptr && !context_.all_eager) {
       block_ = owner_of_memory_->lock();
@@ -218,6 +224,7 @@ class fast_path {
   counters& totals_;
   aligned_memory message_{2 * cache_line + negotiator::max_eager_size};
   std::vector<eager_payload> payloads_;
+  bool crosses_network_;
 
   // These describe the current call.
   lone_call call_;

@@ -16,6 +16,9 @@
 namespace hvcore {
 
 HVCORE_INLINE void elastic_state::commit() {
+  if (confirm_results_) {
+    confirm_results_();
+  }
   // A commit that is made before the disk has been read must not look newer than those on disk.
   const bool counts = has_synced_ || options_.directory.empty();
   keep_copy(counts ? commit_count() + 1 : 0);

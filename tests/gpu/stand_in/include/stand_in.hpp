@@ -13,7 +13,8 @@
 // - two NCCL ranks on one host do not share a GPU;
 // - events are queried in a way that does not break the capture of a graph.
 //
-// As NCCL may, its teardown waits for every rank, and one rank's abort ends the others' work too.
+// As NCCL may, its teardown waits for every living rank, and one rank's abort ends the others' work
+// too.
 // As in CUDA, a call blocks while its stream is full, and using a device makes a context on it.
 #pragma once
 

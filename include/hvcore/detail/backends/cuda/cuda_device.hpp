@@ -69,7 +69,7 @@ class cuda_device final : public device {
 
   void await_stop(seconds limit) override {
     const device_scope scope(ordinal_);
-    for (const clock::time_point start = clock::now(); !has_stopped();) {
+    for (const clock::time_point start = clock::now(); !has_stopped() || ops_->is_closing();) {
       const seconds waited = clock::now() - start;
       if (exceeds(waited, limit)) {
         raise<timeout_error>({"rank ", group_.place().rank,

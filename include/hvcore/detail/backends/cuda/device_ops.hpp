@@ -118,6 +118,10 @@ class device_ops : public collective_ops {
   /// `drained`, it cancels as much of the queued work as it can.
   virtual void close(bool /*drained*/) noexcept {}
 
+  /// Whether a part of close() still runs in the background, which a new connection must not
+  /// overlap.
+  [[nodiscard]] virtual bool is_closing() const { return false; }
+
  protected:
   [[nodiscard]] const ops_context& context() const { return context_; }
   [[nodiscard]] const host_group& group() const { return context_.group; }

@@ -65,6 +65,7 @@ class hierarchical_ops final : public device_ops {
   [[nodiscard]] bool confirm_success() const override { return local_->confirm_success(); }
   [[nodiscard]] bool cancels_work() const override { return local_->cancels_work(); }
   void close(bool drained) noexcept override { local_->close(drained); }
+  [[nodiscard]] bool is_closing() const override { return local_->is_closing(); }
 
  private:
   /// The smallest piece that is staged for one rank. A rank sends only to a few others at a time,

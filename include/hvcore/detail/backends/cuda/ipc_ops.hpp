@@ -121,7 +121,11 @@ class ipc_ops final : public device_ops {
 
   /// CUDA does not say what becomes of a wait for the event of a process that has died. It may end.
   [[nodiscard]] bool confirm_success() const override {
-    probe_();
+    try {
+      probe_();
+    } catch (const error&) {
+      return false;
+    }
     return group().try_check_peers();
   }
 
@@ -138,7 +142,7 @@ class ipc_ops final : public device_ops {
 
   /// A barrier between the ranks' streams: work that is queued after it runs after all the work
   /// that any rank queued before it. Every collective ends with one, so a rank whose call has
-  /// finished is not needed by the others and may exit.
+  /// finished is not needed by the others and may shut down.
   ///
   /// A stream waits for the latest record of an event at the time of the call, so the host threads
   /// pass a barrier between recording and waiting. Two events alternate. A rank therefore records

@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -183,10 +184,15 @@ class nccl_ops final : public device_ops {
     comm_.reset();
   }
 
+  [[nodiscard]] bool is_closing() const override {
+    const std::future<void>& ended = comm_.get_deleter().ended;
+    return ended.valid() && ended.wait_for(seconds::zero()) != std::future_status::ready;
+  }
+
  private:
   /// Ends a communicator on another thread, because NCCL may wait for the other ranks for ever.
   struct closer {
-    void operator()(ncclComm_t comm) const {
+    void operator()(ncclComm_t comm) {
       const auto end = [comm, is_orderly = has_drained] {
         // Finalizing sends the data that is still in NCCL's buffers, which other ranks may need.
         ncclResult_t result = is_orderly ? ncclCommFinalize(comm) : ncclInvalidUsage;
@@ -195,11 +201,12 @@ class nccl_ops final : public device_ops {
         }
         (result == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(comm);
       };
-      release_in_background(device, end, std::chrono::seconds(1));
+      ended = release_in_background(device, end, std::chrono::seconds(1));
     }
 
     int device;
     bool has_drained;
+    std::future<void> ended{};
   };
 
   static std::string version_text(int version) {
