@@ -1,5 +1,7 @@
 # Each test makes one mistake, and expects a short message that explains it.
 
+set_property(DIRECTORY PROPERTY LABELS long)
+
 set(compile ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -Werror -I${PROJECT_SOURCE_DIR}/include)
 
 # The same templates make these checks in both modes, and this mode compiles faster.

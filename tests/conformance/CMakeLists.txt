@@ -23,9 +23,16 @@ foreach(ranks 1 2 3 4 7)
     add_timed_test(conformance.mpi.${ranks} COMMAND ${launch_mpi} ${ranks} ${any} suite
       BUSY_CORES ${ranks} PROPERTIES LABELS mpi ENVIRONMENT HVCORE_BACKEND=mpi)
   endif()
+  if(ranks GREATER 3)
+    set_property(TEST conformance.shm.${ranks} APPEND PROPERTY LABELS long)
+    if(TARGET hvcore::mpi)
+      set_property(TEST conformance.mpi.${ranks} APPEND PROPERTY LABELS long)
+    endif()
+  endif()
 endforeach()
 if(TARGET custom_backend)
-  add_timed_test(conformance.custom.3 COMMAND custom_backend 3 BUSY_CORES 3)
+  add_timed_test(conformance.custom.3 COMMAND custom_backend 3 BUSY_CORES 3
+    PROPERTIES LABELS long)
 endif()
 
 # This program is built as most users build theirs: header-only and fully optimized.

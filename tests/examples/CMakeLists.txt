@@ -19,12 +19,11 @@ function(add_trainer_test check)
   add_timed_test(examples.trainer.${check}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-trainer ${check} $<TARGET_FILE:fashion_mnist>
             ${HVCORE_FASHION_MNIST} ${ARGN}
-    BUSY_CORES 2)
+    BUSY_CORES 2 PROPERTIES LABELS long)
 endfunction()
 
 add_trainer_test(accuracy)
 add_trainer_test(lost_rank)
-set_tests_properties(examples.trainer.accuracy examples.trainer.lost_rank PROPERTIES LABELS long)
 add_trainer_test(resumed)
 add_trainer_test(same_curve)
 add_trainer_test(data_files)
