@@ -103,9 +103,9 @@ TEST_CASE("a rank makes no context on a GPU that is not its own") {
 }
 
 TEST_CASE("an old NCCL, or a different one on each rank, is refused on every rank") {
-  const auto [version, message] = GENERATE(std::pair(21304, "rank 1 has NCCL 2.13.4, but"),
-                                           std::pair(22705, "2.28.9 and rank 1 has 2.27.5"));
-  run_ranks(2, [version = version, message = message](communicator& world) {
+  const auto given = GENERATE(std::pair(21304, "rank 1 has NCCL 2.13.4, but"),
+                              std::pair(22705, "2.28.9 and rank 1 has 2.27.5"));
+  run_ranks(2, [version = given.first, message = given.second](communicator& world) {
     if (world.rank() == 1) {
       stand_in::set_nccl_version(version);
     }

@@ -12,15 +12,15 @@
 
 #include "internals.hpp"
 
-struct CUctx_st {};
-
 namespace {
 
-std::array<CUctx_st, 8> primary_contexts;
+struct device_context {};
+
+std::array<device_context, 8> primary_contexts;
 std::atomic<bool> notices_dead_ranks = false;
 
 thread_local cudaError_t last_error = cudaSuccess;
-thread_local CUctx_st* context = nullptr;
+thread_local device_context* context = nullptr;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local std::string last_range;
 thread_local int open_ranges = 0;
@@ -39,12 +39,12 @@ void use_device(int device) {
   stand_in::counted().contexts |= 1U << device;
 }
 
-int get_context(CUctx_st** current) {
+int get_context(device_context** current) {
   *current = context;
   return 0;
 }
 
-int set_context(CUctx_st* current) {
+int set_context(device_context* current) {
   context = current;
   return 0;
 }
