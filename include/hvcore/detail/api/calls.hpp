@@ -10,7 +10,7 @@ namespace hvcore::detail::calls {
 
 /// Makes a call of any kind. The collective's row in the table says which options it has.
 template <collective Kind, class Options>
-call make(view_list inputs, const Options& options) {
+[[gnu::always_inline]] inline call make(view_list inputs, const Options& options) {
   constexpr collective_row row = row_of(Kind);
   static_assert(!row.traits.name.empty(), "hvcore: this collective has no row in row_of()");
   call made;  // With a list of initialisers, GCC would clear it first.

@@ -70,7 +70,7 @@ class admission {
     }
   }
 
-  [[gnu::noinline]] void propose(operation& op) {
+  void propose(operation& op) {
     if (rejected_.size() != 0 && rejected_.find(op.key) != nullptr) {
       blocked_.push_back(&op);
       return;

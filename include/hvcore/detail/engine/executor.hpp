@@ -207,7 +207,7 @@ class executor {
     }
   }
 
-  [[gnu::noinline]] void retire(operation& op) {
+  void retire(operation& op) {
     if (op.is_placeholder) {
       return;
     }

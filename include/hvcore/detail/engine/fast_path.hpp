@@ -96,6 +96,12 @@ class fast_path {
     op_.call.header = request.header;
     op_.run = request.run;
     op_.result = request.result;
+    const collective_traits& traits = traits_of(request.header.kind);
+    const bool is_eager_allreduce = offer.is_made && traits.reduces && !traits.needs_rows;
+    record_is_deferred_ = is_eager_allreduce && !crosses_network_;
+    if (has_tensor_ && !record_is_deferred_) {
+      record(request);  // Here its cost overlaps with the wait for the other ranks.
+    }
   }
 
   /// Returns whether the round has matched the call within a short time.
@@ -104,14 +110,13 @@ class fast_path {
     std::size_t offers = 0;
     if (answer.messages.empty() || !call_.is_matched_by(answer.messages, payloads_, offers)) {
       unmatched_ = answer;
+      block_.reset();
       return false;
     }
     context_.set_eager_payloads(payloads_, offers);
     calls_.note_matched_alone(call_);
     op_.call.sequence = table.note_fast_path_call(call_.key);
-    const collective_traits& traits = traits_of(request.header.kind);
-    const bool is_eager_allreduce = context_.all_eager && traits.reduces && !traits.needs_rows;
-    if (has_tensor_ && (!is_eager_allreduce || crosses_network_)) {
+    if (record_is_deferred_ && !context_.all_eager) {
       record(request);
     }
     return true;
@@ -190,7 +195,7 @@ class fast_path {
   /// Notes the rest of what an algorithm may read. An eager allreduce needs none of it, except on
   /// a network, where it may run out of memory and name the call.
   [[gnu::noinline]] void record(const call& request) {
-    if (owner_of_memory_ != nullptr && !context_.all_eager) {
+    if (owner_of_memory_ != nullptr) {
       block_ = owner_of_memory_->lock();
     }
     overwrite(op_.call.tensors.front().extents, *extents_);
@@ -207,6 +212,9 @@ class fast_path {
     for (int polls = 1;; ++polls) {
       if (const exchange_result answer = peers_.poll_exchange(); !answer.messages.empty()) {
         return answer;
+      }
+      if (polls < polls_per_reading) {
+        continue;  // A prompt answer comes during these polls, and a pause would delay it.
       }
       if (polls % polls_per_reading != 0) {
         cpu_relax();
@@ -229,6 +237,7 @@ class fast_path {
   // These describe the current call.
   lone_call call_;
   bool has_tensor_ = false;
+  bool record_is_deferred_ = false;  // It is needed only if some rank's call turns out not eager.
   const shape* extents_ = nullptr;
   const std::weak_ptr<const shared_block>* owner_of_memory_ = nullptr;  // Of a fusion buffer.
   std::shared_ptr<const shared_block> block_;  // Keeps a fusion buffer alive during the transfer.

@@ -13,7 +13,7 @@ namespace hvcore::detail {
 HVCORE_INLINE void run_allreduce(transfer_context& context, batch tensors) {
   if (context.all_eager) {
     reduce_eagerly(context, *tensors.front());
-  } else {
+  } else if (!try_reducing_directly(context, tensors)) {
     allreduce_algorithm(context, tensors).run();
   }
 }

@@ -343,14 +343,15 @@ class negotiator {
     withdraw_bit(where);
   }
 
-  void add_match(const match& found) {
+  /// This is inlined so that `found` stays in registers. Copying it from the stack would stall.
+  [[gnu::always_inline]] void add_match(match found) {
     if (const proposal* call = found.local) {
       (call->older != nullptr ? call->older->newer : oldest_) = call->newer;
       (call->newer != nullptr ? call->newer->older : newest_) = call->older;
     } else if (!is_joining()) {
       raise_contradiction();
     }
-    outcome_.matches.push_back(found);
+    outcome_.matches.emplace_back() = found;
   }
 
   [[noreturn, gnu::cold]] static void raise_contradiction() {

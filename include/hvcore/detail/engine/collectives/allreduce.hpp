@@ -13,6 +13,24 @@
 
 namespace hvcore::detail {
 
+/// Handles the commonest batch, one contiguous tensor that the backend reduces where it lies in one
+/// transfer. Setting up an allreduce_algorithm would add a twentieth to the time of 4 KiB.
+/// Returns false, and does nothing, for any other batch.
+inline bool try_reducing_directly(transfer_context& context, batch tensors) {
+  const operand& tensor = *tensors.front();
+  const operation& op = *tensor.owner;
+  if (tensors.size() > 1 || !is_elementwise(op.call.header) || op.call.header.on_device ||
+      !tensor.input.is_direct() || tensor.output.strided != nullptr ||
+      tensor.size_bytes() > context.path->transfer_size || !context.reduces_segments(op)) {
+    return false;
+  }
+  const segment whole{tensor.input.data, tensor.output.data, tensor.count, tensor.peer_offsets};
+  context.was_zero_copy = whole.peer_offsets != nullptr;
+  context.ops().allreduce({tensor.signature->element, context.rule_of(op), tensor.kernels->reduce},
+                          std::span(&whole, 1));
+  return true;
+}
+
 /// Reduces one batch by the best method that the backend has: hvcore's kernels on the tensors where
 /// they lie (segments), the backend's own arithmetic (native), or plain data movement (shards).
 ///
