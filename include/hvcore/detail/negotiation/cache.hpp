@@ -28,13 +28,13 @@ class descriptor_cache {
 
   /// Returns `absent` if there is no such entry.
   [[nodiscard]] slot find(std::uint64_t key) {
-    const std::size_t* where = slots_.find(key);
-    return where != nullptr ? static_cast<slot>(*where) : absent;
+    const cached_call* found = slots_.find(key);
+    return found != nullptr ? found->where : absent;
   }
 
   [[nodiscard]] slot find(std::uint64_t key, std::uint64_t digest) {
-    const slot where = find(key);
-    return where != absent && entries_[where].digest == digest ? where : absent;
+    const cached_call* found = slots_.find(key);
+    return found != nullptr && found->digest == digest ? found->where : absent;
   }
 
   void mark_used(slot where) { entries_[where].used = true; }
@@ -55,16 +55,21 @@ class descriptor_cache {
     }
     const auto where = static_cast<slot>(vacant_.back());
     vacant_.pop_back();
-    entries_[where] = {key, digest, false};
-    slots_[key] = where;
+    entries_[where] = {key, false};
+    slots_[key] = {digest, where};
     return where;
   }
 
  private:
   struct entry {
     std::uint64_t key = 0;
-    std::uint64_t digest = 0;
     bool used = false;
+  };
+
+  /// The digest is kept here and not in `entries_`, which spares find() a second cache miss.
+  struct cached_call {
+    std::uint64_t digest = 0;
+    slot where = absent;
   };
 
   slot choose_victim() {
@@ -82,7 +87,7 @@ class descriptor_cache {
   std::size_t hand_ = 0;
   std::vector<entry> entries_;
   std::vector<std::size_t> vacant_;
-  hash_table<std::size_t> slots_;
+  hash_table<cached_call> slots_;
 };
 
 }  // namespace hvcore::detail
