@@ -9,6 +9,7 @@
 namespace hvcore::detail::calls {
 
 /// Makes a call of any kind. The collective's row in the table says which options it has.
+/// It is inlined so that the large result is built in the caller's frame, with no function call.
 template <collective Kind, class Options>
 [[gnu::always_inline]] inline call make(view_list inputs, const Options& options) {
   constexpr collective_row row = row_of(Kind);

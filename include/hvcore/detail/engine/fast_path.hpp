@@ -214,7 +214,7 @@ class fast_path {
         return answer;
       }
       if (polls < polls_per_reading) {
-        continue;  // A prompt answer comes during these polls, and a pause would delay it.
+        continue;  // cpu_relax() would delay seeing an answer that arrives promptly.
       }
       if (polls % polls_per_reading != 0) {
         cpu_relax();
@@ -237,7 +237,7 @@ class fast_path {
   // These describe the current call.
   lone_call call_;
   bool has_tensor_ = false;
-  bool record_is_deferred_ = false;  // It is needed only if some rank's call turns out not eager.
+  bool record_is_deferred_ = false;  // record() runs only if some rank sends no eager payload.
   const shape* extents_ = nullptr;
   const std::weak_ptr<const shared_block>* owner_of_memory_ = nullptr;  // Of a fusion buffer.
   std::shared_ptr<const shared_block> block_;  // Keeps a fusion buffer alive during the transfer.

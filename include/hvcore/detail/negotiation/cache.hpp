@@ -66,7 +66,7 @@ class descriptor_cache {
     bool used = false;
   };
 
-  /// The digest is kept here and not in `entries_`, which spares find() a second cache miss.
+  /// The digest is kept here and not in `entries_`, so that find() reads only one table.
   struct cached_call {
     std::uint64_t digest = 0;
     slot where = absent;

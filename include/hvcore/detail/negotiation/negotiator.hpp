@@ -343,7 +343,8 @@ class negotiator {
     withdraw_bit(where);
   }
 
-  /// This is inlined so that `found` stays in registers. Copying it from the stack would stall.
+  /// This is inlined and avoids push_back(), so that `found` stays in registers. A copy from the
+  /// stack would defeat the processor's store forwarding.
   [[gnu::always_inline]] void add_match(match found) {
     if (const proposal* call = found.local) {
       (call->older != nullptr ? call->older->newer : oldest_) = call->newer;

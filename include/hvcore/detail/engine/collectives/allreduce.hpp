@@ -13,8 +13,8 @@
 
 namespace hvcore::detail {
 
-/// Handles the commonest batch, one contiguous tensor that the backend reduces where it lies in one
-/// transfer. Setting up an allreduce_algorithm would add a twentieth to the time of 4 KiB.
+/// Reduces the commonest batch: one tensor that fits in one transfer and needs no staging. Setting
+/// up an allreduce_algorithm would measurably slow down an allreduce of a few KiB.
 /// Returns false, and does nothing, for any other batch.
 inline bool try_reducing_directly(transfer_context& context, batch tensors) {
   const operand& tensor = *tensors.front();
