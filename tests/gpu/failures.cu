@@ -13,6 +13,16 @@
 
 using namespace test;
 
+namespace {
+
+/// Returns ones that stay allocated until the rank's process ends. The work of a failed call can
+/// outlast its communicator in a stuck stream, and touches its tensor when that stream moves on.
+const gpu_array<float>& ones_never_freed(std::size_t count) {
+  return *new gpu_array(std::vector(count, 1.0F));
+}
+
+}  // namespace
+
 TEST_CASE("no GPU is an error on every rank") {
   run_ranks(2, [](communicator& world) {
     const scoped_environment hidden{{"CUDA_VISIBLE_DEVICES", ""}};
@@ -77,7 +87,7 @@ TEST_CASE("a producer that never finishes is reported, and times out", "[sleeps]
     gpu_communicator<> comm(
         {.stall_warning = hvcore::seconds(0.5), .timeout = hvcore::seconds(3), .log = log.sink()});
     const gpu_stream producer;
-    const gpu_array values(std::vector(1000, 1.0F));
+    const auto& values = ones_never_freed(1000);
     comm.allreduce(values.view());
     const gate held(producer);
     const phrases wanted{"for its GPU to finish allreduce of 'w'", "the stream that produces it"};
@@ -95,7 +105,7 @@ TEST_CASE("a call that would fill the stream behind a stuck producer times out",
     gpu_communicator<> comm(
         {.chunk_size = 256, .timeout = hvcore::seconds(2), .log_level = hvcore::log_level::off});
     const gpu_stream producer;
-    const gpu_array values(std::vector(1 << 19, 1.0F));  // That is several thousand launches.
+    const auto& values = ones_never_freed(1 << 19);  // That is several thousand launches.
     comm.allreduce(cuda_view<float>(values.data(), 64));
     const gate held(producer);
     expect_error<hvcore::timeout_error>(
@@ -117,7 +127,7 @@ TEST_CASE("a rank that dies with work queued fails the survivor, and frees its s
     }
 #endif
     const gpu_stream stream;
-    const gpu_array values(std::vector(1000, 1.0F));
+    const auto& values = ones_never_freed(1000);
     if (comm.rank() == 1) {
       const gate held(stream);
       comm.allreduce_async(values.view(), {.stream = stream}).wait(stream);
@@ -148,7 +158,7 @@ TEST_CASE("one rank's abort does not pass for success on another") {
   run_ranks(2, [](communicator& world) {
     const auto body = [&](gpu_communicator<>& comm) {
       const gpu_stream stream;
-      const gpu_array values(std::vector(1000, 1.0F));
+      const auto& values = ones_never_freed(1000);
       if (comm.rank() == 1) {
         const gate held(stream);
         comm.allreduce_async(values.view(), {.stream = stream}).wait(stream);
