@@ -13,7 +13,7 @@ inline constexpr int version_patch = 0;
 namespace detail {
 
 /// Raise this with any change to what ranks send each other or keep in shared memory.
-inline constexpr int protocol_version = 5;
+inline constexpr int protocol_version = 6;
 
 }  // namespace detail
 }  // namespace hvcore

@@ -134,15 +134,22 @@ class tagged_packets {
 
   [[nodiscard]] bool is_copied(const_bytes body) const { return body.size() <= sizes_.eager_limit; }
 
-  /// Returns how many bytes of a body travel in the start of its packet.
-  [[nodiscard]] std::size_t first_part(std::size_t header_size, const_bytes body) const {
-    // If the rest needs a handshake anyway, a long start would only delay that.
-    const std::size_t room = start_size() - sizeof(frame) - header_size;
-    return is_copied(body) && body.size() <= 2 * room ? std::min(body.size(), room) : 0;
-  }
+  /// Says how a body is divided among the library's messages.
+  struct division {
+    std::size_t first;  ///< This many bytes travel in the start of the packet.
+    std::size_t step;   ///< Each further message has at most this many.
+  };
 
-  /// The length of a message must fit in an int.
-  static constexpr std::size_t longest_message = std::size_t{1} << 30;
+  /// Up to three messages without a handshake are faster than one with it. More are slower, because
+  /// the library copies each on arrival.
+  [[nodiscard]] division divide(std::size_t header_size, const_bytes body) const {
+    const std::size_t room = start_size() - sizeof(frame) - header_size;
+    if (is_copied(body) && body.size() <= 3 * room) {
+      return {.first = std::min(body.size(), room), .step = room};
+    }
+    // A long start would only delay the handshake. The length of a message must fit in an int.
+    return {.first = 0, .step = std::size_t{1} << 30};
+  }
 
   void start_sends(int rank, transfer& out, const_bytes header, const_bytes body) {
     out.is_open = true;
@@ -159,12 +166,12 @@ class tagged_packets {
     };
     store_unaligned(copy, frame{rank_, static_cast<std::uint32_t>(header.size())});
     copy_bytes(copy + sizeof(frame), header.data(), header.size());
-    const std::size_t first = stable(0, first_part(header.size(), body)).size();
-    out.requests.reserve(2 + body.size() / longest_message);  // A request must never be lost.
+    const auto [first, step] = divide(header.size(), body);
+    stable(0, first);
+    out.requests.reserve(2 + body.size() / step);  // A request must never be lost.
     out.requests.push_back(library_.send(rank, packet_tag::start, {copy, body_offset + first}));
-    for (std::size_t offset = first; offset < body.size(); offset += longest_message) {
-      out.requests.push_back(
-          library_.send(rank, packet_tag::rest, stable(offset, longest_message)));
+    for (std::size_t offset = first; offset < body.size(); offset += step) {
+      out.requests.push_back(library_.send(rank, packet_tag::rest, stable(offset, step)));
     }
     std::ranges::reverse(out.requests);
   }
@@ -175,10 +182,10 @@ class tagged_packets {
     start_state_ = stage::unposted;
     const std::byte* const start = start_bytes_.reserve(0);
     const std::size_t header_size = load_unaligned<frame>(start).header_size;
-    const std::size_t first = first_part(header_size, body);
-    in.requests.reserve(first == body.size() ? 0 : 1 + body.size() / longest_message);
-    for (std::size_t offset = first; offset < body.size(); offset += longest_message) {
-      in.requests.push_back(library_.receive_rest(rank, window(body, offset, longest_message)));
+    const auto [first, step] = divide(header_size, body);
+    in.requests.reserve(first == body.size() ? 0 : 1 + body.size() / step);
+    for (std::size_t offset = first; offset < body.size(); offset += step) {
+      in.requests.push_back(library_.receive_rest(rank, window(body, offset, step)));
     }
     std::ranges::reverse(in.requests);
     copy_bytes(body.data(), start + sizeof(frame) + header_size, first);
