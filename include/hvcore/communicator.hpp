@@ -15,11 +15,12 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/detail/api/arguments.hpp>
 #include <hvcore/detail/api/calls.hpp>
-#include <hvcore/detail/api/grouped_calls.hpp>
-#include <hvcore/detail/api/message_calls.hpp>
-#include <hvcore/detail/api/movement_calls.hpp>
+#include <hvcore/detail/api/messages.hpp>
 #include <hvcore/detail/api/outputs.hpp>
-#include <hvcore/detail/api/reduction_calls.hpp>
+#include <hvcore/detail/api/reductions.hpp>
+#include <hvcore/detail/api/sparse.hpp>
+#include <hvcore/detail/api/splits.hpp>
+#include <hvcore/detail/api/widening.hpp>
 #include <hvcore/detail/interface/engine_api.hpp>
 #include <hvcore/detail/recovery/regroup.hpp>
 #include <hvcore/detail/recovery/spare_rank_source.hpp>
@@ -39,21 +40,17 @@ namespace hvcore {
 /// in any order. Blocking calls on one thread need the same order on all ranks. Unnamed calls match
 /// by their order among unnamed calls.
 ///
-/// The calls that take tensors are declared and described in the base classes, which lie in
-/// <hvcore/detail/api/>. Use them only as members of the communicator.
-///
 /// Every collective may throw the following. After the first two, the communicator stays usable.
 /// - usage_error, if this rank's arguments are wrong.
 /// - mismatch_error, if the ranks disagree about the collective, types, shapes or options.
 /// - peer_error, timeout_error or backend_error, if a rank is lost or late, or the backend fails.
 template <class Backend>
-// NOLINTNEXTLINE(misc-multiple-inheritance): the bases have no state.
-class communicator : public detail::calls::reduction_calls<Backend>,
-                     public detail::calls::movement_calls<Backend>,
-                     public detail::calls::grouped_calls<Backend>,
-                     public detail::calls::message_calls<Backend> {
+class communicator {
   static_assert(hvcore::backend<Backend>, "hvcore: this type is not a backend");
 
+  template <class T>
+  using value_t = std::remove_cv_t<T>;
+  using as = detail::arguments<Backend>;
   using kind = detail::collective;
 
  public:
@@ -166,6 +163,588 @@ class communicator : public detail::calls::reduction_calls<Backend>,
     if (engine_) {
       detail::engine_api::shut_down(*engine_, reason);
     }
+  }
+
+  // ---- Allreduce ----
+
+  /// Replaces `tensor` by the element-wise reduction of all ranks' tensors, which is their sum by
+  /// default. The tensors must have the same type and shape. Every rank gets the same bits.
+  template <class T, class Space>
+  void allreduce(const tensor_view<T, Space>& tensor, const allreduce_options& options = {}) {
+    run(detail::calls::in_place<kind::allreduce>(as::reduced_in_place(tensor), options));
+  }
+
+  /// Starts an allreduce() in place. Leave `tensor` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] request allreduce_async(const tensor_view<T, Space>& tensor,
+                                        const allreduce_options& options = {}) {
+    return start(detail::calls::in_place<kind::allreduce>(as::reduced_in_place(tensor), options));
+  }
+
+  /// Writes the element-wise reduction of all ranks' inputs to `output`. The output may be the
+  /// input itself, but must not overlap it in any other way. If the input has a type that is
+  /// narrower than float, the output may be of float, and then nothing is rounded to that type.
+  template <class In, class InSpace, class Out, class OutSpace>
+  void allreduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
+                 const allreduce_options& options = {}) {
+    run(detail::calls::reduction_into<Backend, kind::allreduce>(input, output, options));
+  }
+
+  /// Starts an allreduce() into `output`. Do not touch the tensors until the request has finished.
+  template <class In, class InSpace, class Out, class OutSpace>
+  [[nodiscard]] request allreduce_async(const tensor_view<In, InSpace>& input,
+                                        const tensor_view<Out, OutSpace>& output,
+                                        const allreduce_options& options = {}) {
+    return start(detail::calls::reduction_into<Backend, kind::allreduce>(input, output, options));
+  }
+
+  // ---- Reduce ----
+
+  /// Replaces the tensor of rank `options.root` by the element-wise reduction of all ranks'
+  /// tensors. The other ranks' tensors stay as they are.
+  template <class T, class Space>
+  void reduce(const tensor_view<T, Space>& tensor, const reduce_options& options = {}) {
+    run(detail::calls::in_place<kind::reduce>(as::reduced_in_place(tensor), options));
+  }
+
+  /// Starts a reduce() in place. Leave `tensor` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] request reduce_async(const tensor_view<T, Space>& tensor,
+                                     const reduce_options& options = {}) {
+    return start(detail::calls::in_place<kind::reduce>(as::reduced_in_place(tensor), options));
+  }
+
+  /// Writes the element-wise reduction of all ranks' inputs to `output` on rank `options.root`. The
+  /// other ranks' outputs are not used and may be empty, but they have the same element type. That
+  /// may be float for a narrower input.
+  template <class In, class InSpace, class Out, class OutSpace>
+  void reduce(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
+              const reduce_options& options = {}) {
+    run(detail::calls::reduction_into<Backend, kind::reduce>(input, output, options));
+  }
+
+  /// Starts a reduce() into `output`. Do not touch the tensors until the request has finished.
+  template <class In, class InSpace, class Out, class OutSpace>
+  [[nodiscard]] request reduce_async(const tensor_view<In, InSpace>& input,
+                                     const tensor_view<Out, OutSpace>& output,
+                                     const reduce_options& options = {}) {
+    return start(detail::calls::reduction_into<Backend, kind::reduce>(input, output, options));
+  }
+
+  // ---- Reducescatter ----
+
+  /// Reduces all ranks' inputs element by element, and returns this rank's rows of the result,
+  /// which are those that shard_rows() gives. The inputs must have the same type and shape.
+  template <class T, class Space>
+  [[nodiscard]] tensor<value_t<T>, Space> reducescatter(const tensor_view<T, Space>& input,
+                                                        const reducescatter_options& options = {}) {
+    return run(detail::calls::make<kind::reducescatter>(as::reduced_input(input), options),
+               detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Starts a reducescatter(). Leave `input` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] basic_request<tensor<value_t<T>, Space>> reducescatter_async(
+      const tensor_view<T, Space>& input, const reducescatter_options& options = {}) {
+    return start(detail::calls::make<kind::reducescatter>(as::reduced_input(input), options),
+                 detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Writes this rank's rows of the reduction to `output`, which is a view or an allocator. The
+  /// output may be those same rows of `input`. It may be of float for a narrower input.
+  template <class T, class Space, detail::shard_output_for<value_t<T>, Space> Output>
+  void reducescatter(const tensor_view<T, Space>& input, Output output,
+                     const reducescatter_options& options = {}) {
+    using view = detail::shard_view_t<Output, value_t<T>, Space>;
+    run(detail::calls::reducescatter_into<Backend, view>(input, output, options),
+        detail::caller_output<view, Output&>(output));
+  }
+
+  /// Starts a reducescatter() into `output`. Do not touch the tensors until the request has
+  /// finished.
+  template <class T, class Space, detail::shard_output_for<value_t<T>, Space> Output>
+  [[nodiscard]] request reducescatter_async(const tensor_view<T, Space>& input, Output output,
+                                            const reducescatter_options& options = {}) {
+    using view = detail::shard_view_t<Output, value_t<T>, Space>;
+    const detail::call call =
+        detail::calls::reducescatter_into<Backend, view>(input, output, options);
+    return start(call, detail::caller_output<view, Output>(std::move(output)));
+  }
+
+  // ---- Scan ----
+
+  /// Replaces `tensor` by the element-wise reduction of the tensors of the ranks from 0 to this
+  /// one, in rank order. The tensors must have the same type and shape.
+  template <class T, class Space>
+  void scan(const tensor_view<T, Space>& tensor, const scan_options& options = {}) {
+    run(detail::calls::scan_in_place<Backend, kind::scan>(tensor, options));
+  }
+
+  /// Starts a scan() in place. Leave `tensor` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] request scan_async(const tensor_view<T, Space>& tensor,
+                                   const scan_options& options = {}) {
+    return start(detail::calls::scan_in_place<Backend, kind::scan>(tensor, options));
+  }
+
+  /// Writes the result of a scan() to `output`, which follows the rules of allreduce().
+  template <class In, class InSpace, class Out, class OutSpace>
+  void scan(const tensor_view<In, InSpace>& input, const tensor_view<Out, OutSpace>& output,
+            const scan_options& options = {}) {
+    run(detail::calls::reduction_into<Backend, kind::scan>(input, output, options));
+  }
+
+  /// Starts a scan() into `output`. Do not touch the tensors until the request has finished.
+  template <class In, class InSpace, class Out, class OutSpace>
+  [[nodiscard]] request scan_async(const tensor_view<In, InSpace>& input,
+                                   const tensor_view<Out, OutSpace>& output,
+                                   const scan_options& options = {}) {
+    return start(detail::calls::reduction_into<Backend, kind::scan>(input, output, options));
+  }
+
+  /// Replaces `tensor` by the element-wise reduction of the tensors of the lower ranks. Rank 0
+  /// gets the identity of `options.op`, such as 0 for a sum.
+  template <class T, class Space>
+  void exclusive_scan(const tensor_view<T, Space>& tensor, const scan_options& options = {}) {
+    run(detail::calls::scan_in_place<Backend, kind::exclusive_scan>(tensor, options));
+  }
+
+  /// Starts an exclusive_scan() in place. Leave `tensor` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] request exclusive_scan_async(const tensor_view<T, Space>& tensor,
+                                             const scan_options& options = {}) {
+    return start(detail::calls::scan_in_place<Backend, kind::exclusive_scan>(tensor, options));
+  }
+
+  /// Writes the result of an exclusive_scan() to `output`, which follows the rules of allreduce().
+  template <class In, class InSpace, class Out, class OutSpace>
+  void exclusive_scan(const tensor_view<In, InSpace>& input,
+                      const tensor_view<Out, OutSpace>& output, const scan_options& options = {}) {
+    run(detail::calls::reduction_into<Backend, kind::exclusive_scan>(input, output, options));
+  }
+
+  /// Starts an exclusive_scan() into `output`. Do not touch the tensors until the request has
+  /// finished.
+  template <class In, class InSpace, class Out, class OutSpace>
+  [[nodiscard]] request exclusive_scan_async(const tensor_view<In, InSpace>& input,
+                                             const tensor_view<Out, OutSpace>& output,
+                                             const scan_options& options = {}) {
+    return start(
+        detail::calls::reduction_into<Backend, kind::exclusive_scan>(input, output, options));
+  }
+
+  // ---- Sparse allreduce ----
+
+  /// Sums or averages a large tensor of which each rank has only a few rows, such as the gradient
+  /// of an embedding. `indices[i]` is the row number of `rows[i]`, and absent rows count as zeros.
+  /// Returns every row that any rank has, once, in ascending order of index.
+  template <std::integral Index, class T, class Space>
+  [[nodiscard]] sparse_rows<value_t<Index>, value_t<T>, Space> sparse_allreduce(
+      const tensor_view<Index, Space>& indices, const tensor_view<T, Space>& rows,
+      const sparse_allreduce_options& options = {}) {
+    return run(detail::sparse_call(as::input(indices), as::reduced_input(rows), options).get(),
+               detail::sparse_output<value_t<Index>, value_t<T>, Space>(options));
+  }
+
+  /// Starts a sparse_allreduce(). Do not touch the tensors until the request has finished.
+  template <std::integral Index, class T, class Space>
+  [[nodiscard]] basic_request<sparse_rows<value_t<Index>, value_t<T>, Space>>
+  sparse_allreduce_async(const tensor_view<Index, Space>& indices,
+                         const tensor_view<T, Space>& rows,
+                         const sparse_allreduce_options& options = {}) {
+    return start(detail::sparse_call(as::input(indices), as::reduced_input(rows), options).get(),
+                 detail::sparse_output<value_t<Index>, value_t<T>, Space>(options));
+  }
+
+  // ---- Broadcast ----
+
+  /// Overwrites `tensor` with that of rank `options.root`. All must have the same type and shape.
+  template <class T, class Space>
+  void broadcast(const tensor_view<T, Space>& tensor, const broadcast_options& options = {}) {
+    run(detail::calls::in_place<kind::broadcast>(as::in_place(tensor), options));
+  }
+
+  /// Starts a broadcast(). Leave `tensor` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] request broadcast_async(const tensor_view<T, Space>& tensor,
+                                        const broadcast_options& options = {}) {
+    return start(detail::calls::in_place<kind::broadcast>(as::in_place(tensor), options));
+  }
+
+  // ---- Allgather ----
+
+  /// Returns the rows of all ranks' inputs, in rank order. The number of rows, which is the first
+  /// extent, may differ between ranks. The type and the other extents must be the same.
+  template <class T, class Space>
+  [[nodiscard]] tensor<value_t<T>, Space> allgather(const tensor_view<T, Space>& input,
+                                                    const allgather_options& options = {}) {
+    return run(detail::calls::make<kind::allgather>(as::input(input), options),
+               detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Starts an allgather(). Leave `input` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] basic_request<tensor<value_t<T>, Space>> allgather_async(
+      const tensor_view<T, Space>& input, const allgather_options& options = {}) {
+    return start(detail::calls::make<kind::allgather>(as::input(input), options),
+                 detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Writes the rows of all ranks' inputs to `output`, which is a view or an allocator. The input
+  /// may be this rank's rows of the output.
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
+  void allgather(const tensor_view<T, Space>& input, Output output,
+                 const allgather_options& options = {}) {
+    run(detail::calls::make<kind::allgather>(as::input(input), options),
+        detail::caller_output<tensor_view<value_t<T>, Space>, Output&>(output));
+  }
+
+  /// Starts an allgather() into `output`. Do not touch the tensors until the request has finished.
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
+  [[nodiscard]] request allgather_async(const tensor_view<T, Space>& input, Output output,
+                                        const allgather_options& options = {}) {
+    return start(detail::calls::make<kind::allgather>(as::input(input), options),
+                 detail::caller_output<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+  }
+
+  // ---- Gather ----
+
+  /// Returns, on rank `options.root`, what allgather() would. The other ranks' results have no
+  /// rows.
+  template <class T, class Space>
+  [[nodiscard]] tensor<value_t<T>, Space> gather(const tensor_view<T, Space>& input,
+                                                 const gather_options& options = {}) {
+    return run(detail::calls::make<kind::gather>(as::input(input), options),
+               detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Starts a gather(). Leave `input` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] basic_request<tensor<value_t<T>, Space>> gather_async(
+      const tensor_view<T, Space>& input, const gather_options& options = {}) {
+    return start(detail::calls::make<kind::gather>(as::input(input), options),
+                 detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Writes the rows of all ranks' inputs to the root's `output`, which is a view or an allocator.
+  /// The root's input may be its rows of the output. The other ranks' outputs are not used.
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
+  void gather(const tensor_view<T, Space>& input, Output output,
+              const gather_options& options = {}) {
+    run(detail::calls::make<kind::gather>(as::input(input), options),
+        detail::caller_output<tensor_view<value_t<T>, Space>, Output&>(output));
+  }
+
+  /// Starts a gather() into `output`. Do not touch the tensors until the request has finished.
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
+  [[nodiscard]] request gather_async(const tensor_view<T, Space>& input, Output output,
+                                     const gather_options& options = {}) {
+    return start(detail::calls::make<kind::gather>(as::input(input), options),
+                 detail::caller_output<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+  }
+
+  // ---- Scatter ----
+
+  /// Sends `options.splits[r]` consecutive rows of the root's `input` to each rank r, and returns
+  /// this rank's rows. Without splits, the rows must divide evenly.
+  ///
+  /// The other ranks learn the shape from the root. Of their inputs, only the element type and the
+  /// memory space count, so they may pass an empty view.
+  template <class T, class Space>
+  [[nodiscard]] tensor<value_t<T>, Space> scatter(const tensor_view<T, Space>& input,
+                                                  const scatter_options& options = {}) {
+    return run(detail::calls::scatter_call(as::input(input), options, rank()).get(),
+               detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Starts a scatter(). Leave the root's `input` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] basic_request<tensor<value_t<T>, Space>> scatter_async(
+      const tensor_view<T, Space>& input, const scatter_options& options = {}) {
+    return start(detail::calls::scatter_call(as::input(input), options, rank()).get(),
+                 detail::tensor_output<value_t<T>, Space>());
+  }
+
+  /// Writes this rank's rows of the root's `input` to `output`, which is a view or an allocator.
+  /// The root's output may be those same rows of its input.
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
+  void scatter(const tensor_view<T, Space>& input, Output output,
+               const scatter_options& options = {}) {
+    run(detail::calls::scatter_call(as::input(input), options, rank()).get(),
+        detail::caller_output<tensor_view<value_t<T>, Space>, Output&>(output));
+  }
+
+  /// Starts a scatter() into `output`. Do not touch the tensors until the request has finished.
+  template <class T, class Space, output_for<value_t<T>, Space> Output>
+  [[nodiscard]] request scatter_async(const tensor_view<T, Space>& input, Output output,
+                                      const scatter_options& options = {}) {
+    return start(detail::calls::scatter_call(as::input(input), options, rank()).get(),
+                 detail::caller_output<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+  }
+
+  // ---- Alltoall ----
+
+  /// Sends `options.splits[r]` consecutive rows of `input` to each rank r. Without splits, the rows
+  /// must divide evenly. Returns the received rows in rank order, and how many each rank sent.
+  /// `options` is an alltoall_options, or a braced list whose splits may have any integer type.
+  template <class T, class Space,
+            detail::calls::options_of_alltoall Options = detail::calls::braced_alltoall_options>
+  [[nodiscard]] alltoall_result<value_t<T>, Space> alltoall(const tensor_view<T, Space>& input,
+                                                            const Options& options = {}) {
+    return run(detail::calls::make_alltoall<Options>(as::input(input), options),
+               detail::alltoall_output<value_t<T>, Space>());
+  }
+
+  /// Starts an alltoall(). Leave `input` alone until the request has finished.
+  template <class T, class Space,
+            detail::calls::options_of_alltoall Options = detail::calls::braced_alltoall_options>
+  [[nodiscard]] basic_request<alltoall_result<value_t<T>, Space>> alltoall_async(
+      const tensor_view<T, Space>& input, const Options& options = {}) {
+    return start(detail::calls::make_alltoall<Options>(as::input(input), options),
+                 detail::alltoall_output<value_t<T>, Space>());
+  }
+
+  /// Writes the received rows to `output`, which is a view or an allocator and must not overlap
+  /// `input`. Returns how many rows each rank sent. The output may have more rows than arrive, and
+  /// the others stay as they are.
+  template <class T, class Space, output_for<value_t<T>, Space> Output,
+            detail::calls::options_of_alltoall Options = detail::calls::braced_alltoall_options>
+  std::vector<std::size_t> alltoall(const tensor_view<T, Space>& input, Output output,
+                                    const Options& options = {}) {
+    return run(detail::calls::make_alltoall<Options>(as::input(input), options),
+               detail::splits_output<tensor_view<value_t<T>, Space>, Output&>(output));
+  }
+
+  /// Starts an alltoall() into `output`. Do not touch the tensors until the request has finished.
+  template <class T, class Space, output_for<value_t<T>, Space> Output,
+            detail::calls::options_of_alltoall Options = detail::calls::braced_alltoall_options>
+  [[nodiscard]] basic_request<std::vector<std::size_t>> alltoall_async(
+      const tensor_view<T, Space>& input, Output output, const Options& options = {}) {
+    return start(detail::calls::make_alltoall<Options>(as::input(input), options),
+                 detail::splits_output<tensor_view<value_t<T>, Space>, Output>(std::move(output)));
+  }
+
+  // ---- Grouped calls, which take several tensors as one call ----
+
+  /// Does an allreduce() in place of several tensors of any types, as one call with one name. Ranks
+  /// match the tensors by their position in the group. The tensors must not overlap each other.
+  void grouped_allreduce(const view_group& tensors, const allreduce_options& options = {}) {
+    run(detail::calls::in_place<kind::allreduce>(list_of(tensors), options));
+  }
+
+  /// Starts a grouped_allreduce() in place. Leave the tensors alone until the request has finished.
+  [[nodiscard]] request grouped_allreduce_async(const view_group& tensors,
+                                                const allreduce_options& options = {}) {
+    return start(detail::calls::in_place<kind::allreduce>(list_of(tensors), options));
+  }
+
+  /// Does an allreduce() of each input into the output at the same position, as one call.
+  void grouped_allreduce(const const_view_group& inputs, const view_group& outputs,
+                         const allreduce_options& options = {}) {
+    run(detail::calls::grouped_reduction_into<kind::allreduce>(inputs, outputs, options));
+  }
+
+  /// Starts a grouped_allreduce() into `outputs`. Do not touch the tensors until the request has
+  /// finished.
+  [[nodiscard]] request grouped_allreduce_async(const const_view_group& inputs,
+                                                const view_group& outputs,
+                                                const allreduce_options& options = {}) {
+    return start(detail::calls::grouped_reduction_into<kind::allreduce>(inputs, outputs, options));
+  }
+
+  /// Does an allgather() of each input as one call, and returns the results in the same order.
+  [[nodiscard]] std::vector<any_tensor> grouped_allgather(const const_view_group& inputs,
+                                                          const allgather_options& options = {}) {
+    return run(detail::calls::make<kind::allgather>(list_of(inputs), options),
+               detail::group_output());
+  }
+
+  /// Starts a grouped_allgather(). Leave the inputs alone until the request has finished.
+  [[nodiscard]] basic_request<std::vector<any_tensor>> grouped_allgather_async(
+      const const_view_group& inputs, const allgather_options& options = {}) {
+    return start(detail::calls::make<kind::allgather>(list_of(inputs), options),
+                 detail::group_output());
+  }
+
+  /// Does an allgather() of each input as one call, into the views that `allocator` returns.
+  template <group_allocator Allocator>
+  void grouped_allgather(const const_view_group& inputs, Allocator allocator,
+                         const allgather_options& options = {}) {
+    run(detail::calls::make<kind::allgather>(list_of(inputs), options),
+        detail::caller_group_output(std::move(allocator)));
+  }
+
+  /// Starts a grouped_allgather() into the views that `allocator` returns.
+  template <group_allocator Allocator>
+  [[nodiscard]] request grouped_allgather_async(const const_view_group& inputs, Allocator allocator,
+                                                const allgather_options& options = {}) {
+    return start(detail::calls::make<kind::allgather>(list_of(inputs), options),
+                 detail::caller_group_output(std::move(allocator)));
+  }
+
+  /// Does a reducescatter() of each input as one call, and returns the results in the same order.
+  [[nodiscard]] std::vector<any_tensor> grouped_reducescatter(
+      const const_view_group& inputs, const reducescatter_options& options = {}) {
+    return run(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+               detail::group_output());
+  }
+
+  /// Starts a grouped_reducescatter(). Leave the inputs alone until the request has finished.
+  [[nodiscard]] basic_request<std::vector<any_tensor>> grouped_reducescatter_async(
+      const const_view_group& inputs, const reducescatter_options& options = {}) {
+    return start(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+                 detail::group_output());
+  }
+
+  /// Does a reducescatter() of each input as one call, into the views that `allocator` returns.
+  template <group_allocator Allocator>
+  void grouped_reducescatter(const const_view_group& inputs, Allocator allocator,
+                             const reducescatter_options& options = {}) {
+    run(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+        detail::caller_group_output(std::move(allocator)));
+  }
+
+  /// Starts a grouped_reducescatter() into the views that `allocator` returns.
+  template <group_allocator Allocator>
+  [[nodiscard]] request grouped_reducescatter_async(const const_view_group& inputs,
+                                                    Allocator allocator,
+                                                    const reducescatter_options& options = {}) {
+    return start(detail::calls::make<kind::reducescatter>(list_of(inputs), options),
+                 detail::caller_group_output(std::move(allocator)));
+  }
+
+  /// Does a reducescatter() of each input into the output at the same position, as one call. It is
+  /// a template only so that `{}` as the second argument means the options.
+  template <class = void>
+  void grouped_reducescatter(const const_view_group& inputs, const view_group& outputs,
+                             const reducescatter_options& options = {}) {
+    run(detail::calls::grouped_reduction_into<kind::reducescatter>(inputs, outputs, options));
+  }
+
+  /// Starts a grouped_reducescatter() into `outputs`. Do not touch the tensors until the request
+  /// has finished.
+  template <class = void>
+  [[nodiscard]] request grouped_reducescatter_async(const const_view_group& inputs,
+                                                    const view_group& outputs,
+                                                    const reducescatter_options& options = {}) {
+    return start(
+        detail::calls::grouped_reduction_into<kind::reducescatter>(inputs, outputs, options));
+  }
+
+  // ---- Byte strings ----
+
+  /// Returns the `bytes` of rank `options.root`. The other ranks need not know their length, and
+  /// their own `bytes` are ignored.
+  [[nodiscard]] std::string broadcast_bytes(std::string bytes,
+                                            const broadcast_options& options = {}) {
+    auto outputs = hold_bytes<kind::broadcast_bytes, std::string>(
+        rank() == options.root ? std::move(bytes) : "", options);
+    return run(detail::calls::make<kind::broadcast_bytes>(outputs.input(), options), outputs);
+  }
+
+  /// Starts a broadcast_bytes(). The request keeps the string.
+  [[nodiscard]] basic_request<std::string> broadcast_bytes_async(
+      std::string bytes, const broadcast_options& options = {}) {
+    auto outputs = hold_bytes<kind::broadcast_bytes, std::string>(
+        rank() == options.root ? std::move(bytes) : "", options);
+    const detail::call call = detail::calls::make<kind::broadcast_bytes>(outputs.input(), options);
+    return start(call, std::move(outputs));
+  }
+
+  /// Returns the `bytes` of each rank, in rank order. Their lengths may differ.
+  [[nodiscard]] std::vector<std::string> allgather_bytes(std::string bytes,
+                                                         const allgather_options& options = {}) {
+    auto outputs =
+        hold_bytes<kind::allgather_bytes, std::vector<std::string>>(std::move(bytes), options);
+    return run(detail::calls::make<kind::allgather_bytes>(outputs.input(), options), outputs);
+  }
+
+  /// Starts an allgather_bytes(). The request keeps the string.
+  [[nodiscard]] basic_request<std::vector<std::string>> allgather_bytes_async(
+      std::string bytes, const allgather_options& options = {}) {
+    auto outputs =
+        hold_bytes<kind::allgather_bytes, std::vector<std::string>>(std::move(bytes), options);
+    const detail::call call = detail::calls::make<kind::allgather_bytes>(outputs.input(), options);
+    return start(call, std::move(outputs));
+  }
+
+  // ---- Messages. Only the two ranks call. Messages match by name, and then in order. ----
+
+  /// Sends `tensor` to rank `peer`, and returns when the tensor may be reused. For a small tensor
+  /// that is usually at once, but any send may have to wait for its receive.
+  template <class T, class Space>
+  void send(const tensor_view<T, Space>& tensor, int peer, const message_options& options = {}) {
+    run(detail::calls::message<kind::send>(as::input(tensor), peer, options));
+  }
+
+  /// Starts a send(). Leave `tensor` alone until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] request send_async(const tensor_view<T, Space>& tensor, int peer,
+                                   const message_options& options = {}) {
+    return start(detail::calls::message<kind::send>(as::input(tensor), peer, options));
+  }
+
+  /// Fills `tensor` with a message from rank `peer`, which may be `any_rank`, and returns the
+  /// sender. If the message has another type or shape, this discards it and throws mismatch_error.
+  template <class T, class Space>
+  int recv(const tensor_view<T, Space>& tensor, int peer, const message_options& options = {}) {
+    return run(detail::calls::message<kind::recv>(as::in_place(tensor), peer, options, true),
+               detail::sender_output());
+  }
+
+  /// Starts a recv() into `tensor`. Do not touch the tensor until the request has finished.
+  template <class T, class Space>
+  [[nodiscard]] basic_request<int> recv_async(const tensor_view<T, Space>& tensor, int peer,
+                                              const message_options& options = {}) {
+    return start(detail::calls::message<kind::recv>(as::in_place(tensor), peer, options, true),
+                 detail::sender_output());
+  }
+
+  /// Receives a message of any shape into the view that `allocator` returns. Returns the sender.
+  template <message_allocator Allocator>
+  int recv(Allocator allocator, int peer, const message_options& options = {}) {
+    const typename detail::allocated_message<Allocator>::view_type model;
+    return run(detail::calls::message<kind::recv>(as::in_place(model), peer, options),
+               detail::allocated_message(std::move(allocator)));
+  }
+
+  /// Starts a recv() into the view that `allocator` returns.
+  template <message_allocator Allocator>
+  [[nodiscard]] basic_request<int> recv_async(Allocator allocator, int peer,
+                                              const message_options& options = {}) {
+    const typename detail::allocated_message<Allocator>::view_type model;
+    return start(detail::calls::message<kind::recv>(as::in_place(model), peer, options),
+                 detail::allocated_message(std::move(allocator)));
+  }
+
+  /// Receives a message of `T`s, of any shape, into a new tensor.
+  template <class T, class Space = host_space>
+  [[nodiscard]] recv_result<tensor<T, Space>> recv(int peer, const message_options& options = {}) {
+    const tensor_view<T, Space> model;
+    return run(detail::calls::message<kind::recv>(as::in_place(model), peer, options),
+               detail::owned_message_output<tensor<T, Space>>());
+  }
+
+  /// Starts a recv() of `T`s into a new tensor.
+  template <class T, class Space = host_space>
+  [[nodiscard]] basic_request<recv_result<tensor<T, Space>>> recv_async(
+      int peer, const message_options& options = {}) {
+    const tensor_view<T, Space> model;
+    return start(detail::calls::message<kind::recv>(as::in_place(model), peer, options),
+                 detail::owned_message_output<tensor<T, Space>>());
+  }
+
+  /// Receives a message of any type and shape into a new tensor in host memory.
+  [[nodiscard]] recv_result<any_tensor> recv(int peer, const message_options& options = {}) {
+    return run(detail::calls::message<kind::recv>({}, peer, options),
+               detail::owned_message_output<any_tensor>());
+  }
+
+  /// Starts a recv() of any type into a new tensor.
+  [[nodiscard]] basic_request<recv_result<any_tensor>> recv_async(
+      int peer, const message_options& options = {}) {
+    return start(detail::calls::message<kind::recv>({}, peer, options),
+                 detail::owned_message_output<any_tensor>());
   }
 
   // ---- Synchronisation ----
@@ -282,10 +861,6 @@ class communicator : public detail::calls::reduction_calls<Backend>,
   }
 
  private:
-  friend class detail::calls::reduction_calls<Backend>;
-  friend class detail::calls::movement_calls<Backend>;
-  friend class detail::calls::grouped_calls<Backend>;
-  friend class detail::calls::message_calls<Backend>;
   friend class detail::replacement_rank;
   friend struct detail::binding_access;
   friend struct detail::test_access;
@@ -344,6 +919,13 @@ class communicator : public detail::calls::reduction_calls<Backend>,
     }
     call.result = kept.get();
     return {engine_, call, std::move(kept)};
+  }
+
+  template <kind Kind, class Result, class Options>
+  detail::bytes_output<Result> hold_bytes(std::string bytes, const Options& options) try {
+    return detail::bytes_output<Result>(std::move(bytes));
+  } catch (...) {
+    detail::engine_api::fail_submission(engine(), detail::calls::make<Kind>({}, options));
   }
 
   /// `make_call(splitter)` makes the set-up call, and returns the members of this rank's new group.

@@ -12,6 +12,8 @@
 #include <hvcore/elastic.hpp>
 #include <hvcore/training.hpp>
 
+#include "member_types.hpp"
+
 int main(int /*argc*/, char** /*argv*/) {
   using namespace hvcore;
   const std::vector<void (*)(communicator<shm_backend>&)> snippets{
