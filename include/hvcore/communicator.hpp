@@ -722,7 +722,7 @@ class communicator {
   [[nodiscard]] recv_result<tensor<T, Space>> recv(int peer, const message_options& options = {}) {
     const tensor_view<T, Space> model;
     return run(detail::calls::message<kind::recv>(as::in_place(model), peer, options),
-               detail::owned_message_output<tensor<T, Space>>());
+               detail::owned_message_output<T, Space>());
   }
 
   /// Starts a recv() of `T`s into a new tensor.
@@ -731,20 +731,20 @@ class communicator {
       int peer, const message_options& options = {}) {
     const tensor_view<T, Space> model;
     return start(detail::calls::message<kind::recv>(as::in_place(model), peer, options),
-                 detail::owned_message_output<tensor<T, Space>>());
+                 detail::owned_message_output<T, Space>());
   }
 
   /// Receives a message of any type and shape into a new tensor in host memory.
   [[nodiscard]] recv_result<any_tensor> recv(int peer, const message_options& options = {}) {
     return run(detail::calls::message<kind::recv>({}, peer, options),
-               detail::owned_message_output<any_tensor>());
+               detail::owned_message_output<void, any_space>());
   }
 
   /// Starts a recv() of any type into a new tensor.
   [[nodiscard]] basic_request<recv_result<any_tensor>> recv_async(
       int peer, const message_options& options = {}) {
     return start(detail::calls::message<kind::recv>({}, peer, options),
-                 detail::owned_message_output<any_tensor>());
+                 detail::owned_message_output<void, any_space>());
   }
 
   // ---- Synchronisation ----

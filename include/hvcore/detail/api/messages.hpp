@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <hvcore/detail/api/calls.hpp>
+#include <hvcore/detail/api/outputs.hpp>
 #include <hvcore/detail/interface/output_allocator.hpp>
 #include <hvcore/detail/transport/device.hpp>
 #include <hvcore/results.hpp>
@@ -63,27 +64,13 @@ class allocated_message final : public sender_output {
   view_type view_;
 };
 
-/// Serves a receive into a new tensor.
-template <class Tensor>
-class owned_message_output final : public typed_output<recv_result<Tensor>> {
+/// Serves a receive into a new tensor. A message belongs to no batch, so its GPU memory must be
+/// ready at once.
+template <class T, class Space>
+class owned_message_output final
+    : public owning_output<T, Space, recv_result<tensor<T, Space>>, &device::allocate_now> {
  public:
-  owned_message_output() { this->owns_outputs = true; }
-
-  raw_view allocate(std::size_t /*index*/, element_info element, const shape& extents) override {
-    const std::size_t size = element_count(extents, element.size) * element.size;
-    values_ = this->gpu == nullptr ? any_tensor(element, extents)
-                                   : any_tensor(element, extents, this->gpu->allocate_now(size));
-    return {static_cast<std::byte*>(values_.data()), element, nullptr, &layout_of(values_),
-            values_.on_device()};
-  }
-
-  recv_result<Tensor> take() override {
-    values_.free_on(this->stream);
-    return {Tensor(std::move(values_)), this->sender};
-  }
-
- private:
-  any_tensor values_;
+  recv_result<tensor<T, Space>> take() override { return {this->take_values(), this->sender}; }
 };
 
 }  // namespace detail

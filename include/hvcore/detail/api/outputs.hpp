@@ -31,25 +31,29 @@ concept group_allocator = std::is_invocable_r_v<any_view, Allocator&, std::size_
 
 namespace detail {
 
+/// One of device::allocate(), for work in a batch, and device::allocate_now().
+using device_allocation = std::unique_ptr<device_memory> (device::*)(std::size_t);
+
 /// Allocates an output in `made`, on `gpu` if that is not null.
 inline raw_view make_output(any_tensor& made, element_info element, const shape& extents,
-                            device* gpu) {
+                            device* gpu, device_allocation allocate = &device::allocate) {
   made = gpu == nullptr
              ? any_tensor(element, extents)
              : any_tensor(element, extents,
-                          gpu->allocate(element_count(extents, element.size) * element.size));
+                          (gpu->*allocate)(element_count(extents, element.size) * element.size));
   return {static_cast<std::byte*>(made.data()), element, nullptr, &layout_of(made),
           made.on_device()};
 }
 
 /// Allocates the output itself, as a tensor that the caller will own.
-template <class T, class Space, class Result = tensor<T, Space>>
+template <class T, class Space, class Result = tensor<T, Space>,
+          device_allocation Allocate = &device::allocate>
 class owning_output : public typed_output<Result> {
  public:
   owning_output() { this->owns_outputs = true; }
 
   raw_view allocate(std::size_t /*index*/, element_info element, const shape& extents) override {
-    return make_output(values_, element, extents, this->gpu);
+    return make_output(values_, element, extents, this->gpu, Allocate);
   }
 
  protected:
