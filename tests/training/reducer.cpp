@@ -232,6 +232,9 @@ TEST_CASE("the caller's memory is checked, holds the result, and is not read by 
     };
     expect_error<usage_error>(mark(0, tensor_view(own.data(), {3, 2})), {"'a'", "extents"});
     expect_error<usage_error>(mark(0, tensor_view<float>(nullptr, 6)), {"'a'"});
+    expect_error<usage_error>(mark(0, tensor_view(values.data(), 6)), {"'a'", "value of 'a'"});
+    expect_error<usage_error>(mark(0, tensor_view(&values[6], 6)), {"'a'", "value of 'b'"});
+    expect_error<usage_error>(mark(1, tensor_view(&values[5], 6)), {"'b'", "value of 'a'"});
     gradients.mark_ready(0, tensor_view(&own[3], 6));
     expect_error<usage_error>(mark(1, tensor_view(own.data(), 6)), {"'b'", "overlaps", "'a'"});
     expect_error<usage_error>(mark(1, tensor_view(&own[6], 6)), {"'b'", "overlaps", "'a'"});
@@ -244,6 +247,20 @@ TEST_CASE("the caller's memory is checked, holds the result, and is not read by 
     }
     gradients.finish();
     expect_equal(gradients.result(1).view<float>()[0], 1.0F);
+  });
+}
+
+TEST_CASE("a gradient may lie between values and in their gaps, but not on a strided one") {
+  run_ranks(1, [](communicator& comm) {
+    std::vector<float> block(8);
+    reducer gradients(comm, {{"strided", tensor_view(block.data(), {2}, {3})},
+                             {"dense", tensor_view(&block[6], 2)}});
+    expect_error<hvcore::usage_error>(
+        [&] { gradients.mark_ready(1, tensor_view(block.data(), 2)); }, {"value of 'strided'"});
+    gradients.mark_ready(0, tensor_view(&block[1], 2));
+    gradients.mark_ready(1, tensor_view(&block[4], 2));
+    gradients.finish();
+    expect(gradients.result(1).data() == &block[4]);
   });
 }
 

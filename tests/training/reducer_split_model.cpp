@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -262,6 +263,45 @@ TEST_CASE("groups and replicas that would give a wrong norm are refused") {
     uneven.extend_norm(model.tensor);
     uneven.extend_norm(partial);
     expect_error<mismatch_error>([&] { uneven.finish(); }, {"grid"});
+  });
+}
+
+TEST_CASE("an error of extend_norm() on some ranks reaches all, and adds no group") {
+  run_ranks(8, [](communicator& world) {
+    groups own(world, {2, 2, 2});
+    std::vector<float> weight(1);
+    const std::vector<hvcore::parameter> part{{"weight", tensor_view(weight)}};
+    const auto expect_refusal = [&](bool is_wrong, const auto& extend, const char* reason) {
+      if (is_wrong) {
+        expect_error<usage_error>(extend, {reason});
+      } else {
+        expect_error<mismatch_error>(extend, {"extend_norm() failed on rank", reason});
+      }
+    };
+    const bool has_no_limit = own.at.tensor == 1;
+    reducer unclipped(own.data, part,
+                      {.max_norm = has_no_limit ? std::nullopt : std::optional(9.0)});
+    expect_refusal(has_no_limit, [&] { unclipped.extend_norm(own.tensor); }, "needs max_norm");
+
+    reducer gradients(own.data, part, {.max_norm = 9});
+    gradients.extend_norm(own.tensor);
+    const bool is_last = world.rank() == 7;
+    expect_refusal(
+        is_last,
+        [&] { gradients.extend_norm(own.pipeline, std::vector<std::size_t>(is_last ? 1 : 0, 5)); },
+        "no parameter 5");
+    // Only one pipeline sees this disagreement.
+    expect_error<mismatch_error>(
+        [&] { gradients.extend_norm(own.pipeline, std::vector<std::size_t>(is_last ? 1 : 0)); },
+        {"'weight'", "not listed"});
+    const bool is_left_out = own.at.data == 1;
+    communicator partial = own.pipeline.split(is_left_out ? -1 : 0);
+    expect_refusal(is_left_out, [&] { gradients.extend_norm(partial); }, "is empty");
+
+    gradients.extend_norm(own.pipeline);
+    gradients.gradient(0).view<float>()[0] = 3;
+    gradients.mark_ready(0);
+    expect_equal(gradients.finish().value_or(0), 6);
   });
 }
 

@@ -122,23 +122,20 @@ class gradient_reducer {
 
   /// Makes the norm that `max_norm` limits also cover the gradients on the other ranks of `group`,
   /// which hold other parts of the model. Call it once for each way in which the model is split,
-  /// in the same order on all ranks. It is collective, on `group` and on the reducer's
-  /// communicator, and from then on finish(), step() and discard() are collective on `group` too.
-  /// `group` must outlive the reducer, and must not be moved.
+  /// in the same order on all ranks. It is collective, on `group`, on the groups of earlier calls
+  /// and on the reducer's communicator. From then on finish(), step() and discard() are collective
+  /// on `group` too. `group` must outlive the reducer, and must not be moved.
   ///
   /// `replicated` lists the parameters of which other ranks of `group` hold a copy, with the same
   /// name and the same gradient. Each counts once. The reducer does not add up their gradients.
   ///
   /// Throws usage_error if `max_norm` is not set, or if the norm already covers two ranks of
-  /// `group`. Throws mismatch_error if the ranks disagree about `max_norm` or a replica.
+  /// `group`. Throws mismatch_error if the ranks disagree about `max_norm` or a replica, or if the
+  /// call fails on another rank.
   template <class GroupBackend>
   void extend_norm(communicator<GroupBackend>& group,
                    const std::vector<std::size_t>& replicated = {}) {
-    if (!options_.max_norm) {
-      detail::raise<usage_error>(
-          {"extend_norm() needs max_norm; set that to infinity to get the norm without clipping"});
-    }
-    groups_.add(comm_, group, *options_.max_norm, table_, replicated);
+    groups_.add(comm_, group, options_.max_norm, table_, replicated);
   }
 
   /// Returns the number of parameters, including frozen and shared ones.
@@ -177,7 +174,8 @@ class gradient_reducer {
   /// zero_gradients() returns, or else outlive the reducer.
   ///
   /// Throws usage_error if `elsewhere` is neither laid out like gradient(index) nor its flat form,
-  /// if it overlaps another such gradient, or if an earlier mark of this step gave other memory.
+  /// if it overlaps another such gradient or a value that is trained, or if an earlier mark of this
+  /// step gave other memory.
   void mark_ready(std::size_t index, const any_view& elsewhere) {
     if (!table_.is_frozen(index)) {
       mark(index, table_.as_external_gradient(index, elsewhere));

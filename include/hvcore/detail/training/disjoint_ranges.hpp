@@ -1,4 +1,4 @@
-// Finds overlaps among the gradients that lie in the caller's memory.
+// Finds overlaps among the values and gradients that lie in the caller's memory.
 #pragma once
 
 #include <cstddef>

@@ -69,6 +69,7 @@ class gradient_table {
     for (std::size_t index = 0; index < parameters_.size(); ++index) {
       if (++entries_[originals_[index]].sharers == 1 && !parameters_[index].frozen) {
         trained_.push_back(index);
+        trained_values_.insert(contiguous_part(parameters_[index].value), index);
       }
     }
   }
@@ -129,14 +130,11 @@ class gradient_table {
     adopted_.insert(adopting.by_default, index);
   }
 
-  /// Throws usage_error if an adopted gradient overlaps a value. A strided value is exempt, since a
-  /// gradient may lie in its gaps.
+  /// Throws usage_error if an adopted gradient overlaps a value.
   void check_values_are_apart() const {
     for (const parameter& each : parameters_) {
-      if (const auto owner = adopted_.find_overlap(each.value);
-          owner && each.value.is_contiguous()) {
-        reject_parameter(parameters_[*owner],
-                         {"has a gradient that overlaps the value of ", in_quotes(each.name)});
+      if (const auto owner = adopted_.find_overlap(contiguous_part(each.value))) {
+        reject_overlap_with_value(*owner, each);
       }
     }
   }
@@ -172,6 +170,9 @@ class gradient_table {
       reject_parameter(parameters_[index], {"has gradients in two places in one step"});
     }
     if (marked.marks == 0 && place.data() != marked.by_default.data()) {
+      if (const auto other = trained_values_.find_overlap(place)) {
+        reject_overlap_with_value(index, parameters_[*other]);
+      }
       check_apart(index, place, adopted_);
       check_apart(index, place, given_in_step_);
       given_in_step_.insert(place, index);
@@ -199,6 +200,17 @@ class gradient_table {
     return originals_[index];
   }
 
+  /// Returns the part of a value that is checked for overlaps. Of a strided value that is only the
+  /// first element, since a gradient may lie in its gaps.
+  static any_view contiguous_part(const any_view& value) {
+    return value.is_contiguous() || value.empty() ? value : value.rebind(value.data(), 1);
+  }
+
+  [[noreturn]] void reject_overlap_with_value(std::size_t index, const parameter& other) const {
+    reject_parameter(parameters_[index],
+                     {"has a gradient that overlaps the value of ", in_quotes(other.name)});
+  }
+
   /// Rejects a gradient that overlaps one of `others`, since the common part would be reduced
   /// twice.
   void check_apart(std::size_t index, const any_view& given, const disjoint_ranges& others) const {
@@ -213,6 +225,10 @@ class gradient_table {
   std::vector<std::size_t> trained_;
   std::vector<gradient_entry> entries_;  // Only the entries at the indices in trained_ are used.
   std::vector<std::size_t> marks_;       // How often each parameter has been marked in this step.
+
+  // Frozen values are left out. Nothing uses them after the broadcast, and a distributed_optimizer
+  // lets the application free them, so their memory may hold a gradient later.
+  disjoint_ranges trained_values_;
 
   // The gradients in the caller's memory.
   disjoint_ranges adopted_;

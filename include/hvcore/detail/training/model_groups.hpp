@@ -19,6 +19,7 @@
 #include <hvcore/detail/support/floating_point.hpp>
 #include <hvcore/detail/support/record.hpp>
 #include <hvcore/detail/training/gradient_table.hpp>
+#include <hvcore/detail/training/shared_failure.hpp>
 
 namespace hvcore::detail {
 
@@ -83,9 +84,17 @@ class group_contents {
   /// Returns an id for the parts of the model on all of the group's ranks together.
   [[nodiscard]] std::uint64_t joint_id() const { return joint_id_; }
 
-  /// Returns the number of ranks that train a parameter of this name. One at least must.
-  [[nodiscard]] std::size_t holders_of(std::string_view name) const {
-    return by_name_.at(name).count;
+  /// Returns for each of this rank's parameters how many ranks of the group count it in the norm.
+  /// The arguments are those of which this rank made its record.
+  [[nodiscard]] std::vector<std::size_t> count_copies(
+      const gradient_table& table, const std::vector<bool>& is_replicated) const {
+    std::vector<std::size_t> copies(table.parameters().size(), 1);
+    for (const std::size_t index : table.trained()) {
+      if (is_replicated[index]) {
+        copies[index] = by_name_.at(table.parameters()[index].name).count;
+      }
+    }
+    return copies;
   }
 
  private:
@@ -117,38 +126,60 @@ class model_groups {
  public:
   /// Adds `group`, and divides the norm_weight of each replicated gradient by the number of its
   /// replicas. All replicas thus enter the norm, so that a NaN in any of them is noticed.
-  /// `data_group` is the reducer's communicator. It is collective on both.
+  ///
+  /// It is collective on `group`, on the earlier groups, and on `data_group`, which is the
+  /// reducer's communicator. If it fails on one rank, it throws on all that these connect, and adds
+  /// nothing.
   template <class DataBackend, class Backend>
   HVCORE_OUT_OF_LINE void add(communicator<DataBackend>& data_group, communicator<Backend>& group,
-                              double max_norm, gradient_table& table,
+                              std::optional<double> max_norm, gradient_table& table,
                               std::span<const std::size_t> replicated) {
-    std::vector<bool> is_replicated(table.parameters().size());
-    for (const std::size_t index : replicated) {
-      is_replicated[table.original_of(index)] = true;
-    }
-    const call_name name = group.unique_name("gradient norm ");
+    const call_name name = group ? group.unique_name("gradient norm ") : "";
+    const text_allgather in_group = text_allgather_on(group, name);
+    const text_allgather in_data_group =
+        text_allgather_on(data_group, data_group.unique_name("model split "));
     if (!part_id_) {
       std::uint64_t id = random_token();
       data_group.broadcast(tensor_view(&id, {}), {.name = data_group.unique_name("model part ")});
       part_id_ = id;
     }
-    const std::vector<std::string> records = group.allgather_bytes(
-        group_contents::record_of(*part_id_, max_norm, table, is_replicated), {.name = name});
-    const group_contents contents(records);
-    std::vector<std::size_t> copies(table.parameters().size(), 1);
-    for (const std::size_t index : table.trained()) {
-      copies[index] =
-          is_replicated[index] ? contents.holders_of(table.parameters()[index].name) : 1;
+
+    // The ranks of a communicator share their failures before each attempt that uses it, so that
+    // all of them make that attempt or none does.
+    shared_failure problem("extend_norm()");
+    std::vector<bool> is_replicated;
+    problem.attempt([&] { is_replicated = check_arguments(max_norm, table, replicated); });
+    if (group) {
+      problem.share(in_group, "the group");
     }
-    check_replicas_agree(data_group, group.size(), copies, table);
+    std::vector<std::size_t> copies;
+    std::uint64_t joint_id = 0;
+    problem.attempt([&] {
+      const std::vector<std::string> records = in_group(
+          group_contents::record_of(*part_id_, max_norm.value_or(0), table, is_replicated));
+      const group_contents contents(records);
+      copies = contents.count_copies(table, is_replicated);
+      joint_id = contents.joint_id();
+    });
+    problem.share(in_data_group, "the reducer's communicator");
+    problem.attempt([&] { check_replicas_agree(in_data_group, group.size(), copies, table); });
+    if (group) {
+      problem.share(in_group, "the group");
+    }
+    for (const added_group& earlier : groups_) {
+      problem.share(earlier.gather_text, "an earlier group");
+    }
+    problem.raise_if_known();
+
     if (group.size() == 1) {
       return;
     }
     const auto gather = [&group, name](const report& own, std::span<report> all) {
       group.allgather(tensor_view(&own, 1), tensor_view(all.data(), all.size()), {.name = name});
     };
-    groups_.push_back({gather, std::vector<report>(records.size())});
-    part_id_ = contents.joint_id();
+    groups_.push_back(
+        {gather, in_group, std::vector<report>(static_cast<std::size_t>(group.size()))});
+    part_id_ = joint_id;
     for (const std::size_t index : table.trained()) {
       table.entry(index).norm_weight /= static_cast<double>(copies[index]);
     }
@@ -184,10 +215,33 @@ class model_groups {
  private:
   static constexpr std::uint64_t conflicting_ids = 0;
 
+  using text_allgather = std::function<std::vector<std::string>(std::string)>;
+
+  template <class Backend>
+  static text_allgather text_allgather_on(communicator<Backend>& comm, const call_name& name) {
+    return [&comm, name](std::string own) {
+      return comm.allgather_bytes(std::move(own), {.name = name});
+    };
+  }
+
+  /// Returns whether each parameter is replicated.
+  static std::vector<bool> check_arguments(std::optional<double> max_norm,
+                                           const gradient_table& table,
+                                           std::span<const std::size_t> replicated) {
+    if (!max_norm) {
+      raise<usage_error>(
+          {"extend_norm() needs max_norm; set that to infinity to get the norm without clipping"});
+    }
+    std::vector<bool> is_replicated(table.parameters().size());
+    for (const std::size_t index : replicated) {
+      is_replicated[table.original_of(index)] = true;
+    }
+    return is_replicated;
+  }
+
   /// Data-parallel ranks that counted a gradient differently would clip differently, and drift
   /// apart. `copies` has the number of ranks that hold each parameter.
-  template <class Backend>
-  static void check_replicas_agree(communicator<Backend>& data_group, int group_size,
+  static void check_replicas_agree(const text_allgather& in_data_group, int group_size,
                                    std::span<const std::size_t> copies,
                                    const gradient_table& table) {
     std::string own = concat({"a group of ", group_size, " ranks"});
@@ -197,8 +251,7 @@ class model_groups {
                {", ", copies[index], " copies of ", in_quotes(table.parameters()[index].name)});
       }
     }
-    const std::vector<std::string> all = data_group.allgather_bytes(
-        std::move(own), {.name = data_group.unique_name("model split ")});
+    const std::vector<std::string> all = in_data_group(std::move(own));
     for (std::size_t rank = 1; rank < all.size(); ++rank) {
       if (all[rank] != all.front()) {
         raise<mismatch_error>({"the data-parallel ranks disagree about extend_norm(): rank 0 has ",
@@ -214,6 +267,7 @@ class model_groups {
 
   struct added_group {
     std::function<void(const report&, std::span<report>)> gather;
+    text_allgather gather_text;
     std::vector<report> reports;
   };
 
