@@ -378,7 +378,7 @@ inline constexpr element_info element_of = detail::describe_element<std::remove_
 
 /// Returns the name that messages use, such as "float32", or "a type of 12 bytes (particle)" for an
 /// opaque one.
-[[gnu::cold]] inline std::string to_string(element_info element) {
+[[gnu::cold, gnu::noinline]] inline std::string to_string(element_info element) {
   if (detail::is_reducible(element.type)) {
     return detail::visit_element_type(element.type, [](auto row) { return row.name; });
   }
