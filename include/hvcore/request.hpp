@@ -155,8 +155,26 @@ class basic_request {
 
 namespace detail {
 
-/// The parts of wait(stream), for a language binding that must handle signals between them.
+/// What a language binding needs of a request, since it must handle signals while it waits.
 struct request_access {
+  /// Makes a blocking call in host memory, but returns after about `limit` if it has not finished.
+  template <class Result>
+  static basic_request<Result> start_blocking(std::shared_ptr<engine> target, const call& request,
+                                              std::unique_ptr<output_allocator> outputs,
+                                              seconds limit) {
+    basic_request<Result> made;
+    made.engine_ = std::move(target);
+    made.outputs_ = std::move(outputs);
+    made.operation_ = engine_api::start_blocking(*made.engine_, request, limit);
+    return made;
+  }
+
+  /// Has `listener` told when the call has finished on the host. It must outlive the request.
+  template <class Result>
+  static void notify(basic_request<Result>& request, completion_listener& listener) {
+    engine_api::notify(*request.engine_, request.operation_, listener);
+  }
+
   /// Waits for at most about `limit`, and returns whether the call has been queued or has failed.
   template <class Result>
   static bool wait_until_queued(basic_request<Result>& request, seconds limit) {

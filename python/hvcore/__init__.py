@@ -15,6 +15,7 @@ from ._errors import (
     PeerError,
     ResourceError,
     UsageError,
+    WaitTimeoutError,
 )
 from ._request import Request
 
@@ -35,6 +36,7 @@ __all__ = [
     "ResourceError",
     "Statistics",
     "UsageError",
+    "WaitTimeoutError",
     "__version__",
     "built_backends",
     "has_nccl",

@@ -9,6 +9,10 @@ class UsageError(Error, ValueError):
     """This rank passed a bad argument or setting. The communicator stays usable."""
 
 
+class WaitTimeoutError(Error, TimeoutError):
+    """The `timeout` of one wait has passed. The call is still pending, and can be waited for."""
+
+
 class CollectiveError(Error):
     """A collective failed for a reason other than this rank's own arguments."""
 

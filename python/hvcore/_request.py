@@ -1,16 +1,22 @@
 """Requests, which stand for collectives and messages in progress."""
 
+from __future__ import annotations
+
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from . import _core
-from ._errors import Error
+from ._callbacks import call_when_finished
+from ._errors import Error, UsageError, WaitTimeoutError
 from ._gpu import Gpu
 
 Result = TypeVar("Result", covariant=True)
+Duration = float | timedelta
 
 
 class CallsInFlight:
@@ -98,7 +104,16 @@ class Request(Generic[Result]):
     It keeps its tensors alive. Do not change them, or read its outputs, until it has finished.
     """
 
-    __slots__ = ("_call", "_convert", "_in_flight", "_key", "_owner", "_producer", "_result")
+    __slots__ = (
+        "_call",
+        "_convert",
+        "_in_flight",
+        "_key",
+        "_lock",
+        "_owner",
+        "_producer",
+        "_result",
+    )
 
     def __init__(
         self,
@@ -111,26 +126,53 @@ class Request(Generic[Result]):
     ) -> None:
         self._owner = owner  # The call would fail if its communicator were destroyed.
         self._in_flight = in_flight
-        self._key = in_flight.add(name, call)
+        self._key = None if call.has_finished else in_flight.add(name, call)
         self._call = call
         self._convert: Callable[[Any], Result] | None = convert
         self._producer = producer
+        self._lock = threading.RLock()  # Several threads may wait, but only one may convert.
 
-    def wait(self, stream: int | None = None) -> Result:
+    def wait(self, stream: int | None = None, *, timeout: Duration | None = None) -> Result:
         """Waits for the call, and returns its result or raises its error.
+
+        If the call has not finished after `timeout`, which is in seconds or a timedelta, this
+        raises `WaitTimeoutError` and leaves the call pending. Ctrl-C does the same with
+        KeyboardInterrupt. Neither interrupts a collective's transfer once that has begun.
 
         For CUDA tensors, `stream` may be the address of a stream that waits in place of this
         thread. The tensors are then ready only for later work on that stream, and only a later
         call or `Communicator.synchronize` raises a failure of the GPUs.
-
-        Ctrl-C raises KeyboardInterrupt and leaves the call pending.
         """
         is_on_host = stream is None or self._call.gpu() is None
+        if timeout is not None:
+            self._wait_at_most(timeout, is_on_host)
         return self._finish(self._call.wait() if is_on_host else self._wait_on(stream or 0))
+
+    def add_done_callback(self, callback: Callable[[Request[Result]], object]) -> None:
+        """Has `callback(request)` called when the call has finished, even if nobody waits for it.
+
+        In the callback, `wait` returns the result or raises the error at once. Callbacks run on
+        hvcore's own threads, several at a time and in no fixed order. A callback may make calls and
+        wait for them. An exception that it raises is logged.
+        """
+
+        def run() -> None:
+            self._call.wait_for(math.inf)  # The GPU may still be working on the call.
+            callback(self)
+
+        call_when_finished(self._call, run)
 
     def test(self) -> bool:
         """Returns whether the call has finished, or raises its error if it has failed."""
         return self._call.test()
+
+    def _wait_at_most(self, timeout: Duration, is_on_host: bool) -> None:
+        limit = timeout.total_seconds() if isinstance(timeout, timedelta) else float(timeout)
+        if not limit >= 0:
+            raise UsageError(f"the timeout is {timeout}; expected zero or more seconds, or None")
+        wait = self._call.wait_for if is_on_host else self._call.wait_until_queued
+        if not wait(limit):
+            raise WaitTimeoutError(f"the call has not finished after {limit:g} s; it is pending")
 
     def _wait_on(self, stream: int) -> Any:
         native = self._call.wait_on_stream(stream)
@@ -140,12 +182,13 @@ class Request(Generic[Result]):
         return native
 
     def _finish(self, native: Any) -> Result:
-        convert = self._convert
-        if convert is not None:
-            self._in_flight.remove(self._key, self._call)
-            self._result = convert(native)
-            self._convert = None
-        return self._result
+        with self._lock:
+            if self._convert is not None:
+                if self._key is not None:
+                    self._in_flight.remove(self._key, self._call)
+                self._result = self._convert(native)
+                self._convert = None
+            return self._result
 
 
 class CopyingRequest(Request[Result]):
@@ -155,15 +198,16 @@ class CopyingRequest(Request[Result]):
     memory of hvcore's: PyTorch's `record_stream`, for one, ignores it.
     """
 
-    __slots__ = ("_copied", "_gpu", "_lock")
+    __slots__ = ("_copied", "_gpu")
 
     def __init__(self, gpu: Gpu, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._gpu = gpu
-        self._lock = threading.Lock()
         self._copied: Any = None  # This event follows the copy, once that has been queued.
 
-    def wait(self, stream: int | None = None) -> Result:
+    def wait(self, stream: int | None = None, *, timeout: Duration | None = None) -> Result:
+        if timeout is not None:
+            self._wait_at_most(timeout, is_on_host=stream is None)
         consumer = self._gpu.current_stream() if stream is None else stream
         with self._lock, self._gpu.using(consumer):
             if self._copied is None:

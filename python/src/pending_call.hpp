@@ -2,11 +2,16 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <chrono>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,6 +23,7 @@
 #include <hvcore/hvcore.hpp>
 
 #include "arrays.hpp"
+#include "completion_queue.hpp"
 #include "released_gil.hpp"
 
 namespace hvcore::python {
@@ -35,35 +41,57 @@ inline cuda_stream stream_at(stream_address address) {
   return reinterpret_cast<cuda_stream>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// A wait runs Python's signal handlers this often.
+inline constexpr seconds signal_interval{0.05};
+
 /// Holds a request of any kind, and the tensors that it uses. The caller must hold the GIL, which
-/// is released while the request is polled or waited for.
+/// is released while the request is polled or waited for. Python's signal handlers run during a
+/// wait. If one of them raises an exception, the call stays pending.
 class pending_call {
  public:
-  pending_call(borrowed_tensors tensors, any_request started)
-      : gpu_(tensors.gpu()), tensors_(std::move(tensors)), request_(std::move(started)) {}
+  pending_call(borrowed_tensors tensors, any_request started, bool has_finished)
+      : gpu_(tensors.gpu()),
+        tensors_(std::move(tensors)),
+        request_(std::move(started)),
+        has_finished_(has_finished) {}
 
   /// Returns the GPU of the call's tensors.
   [[nodiscard]] std::optional<int> gpu() const { return gpu_; }
 
-  /// Waits for about `limit` at most. Returns whether the call has finished, with or without an
-  /// error.
-  bool wait_for(seconds limit) {
-    return use([=](auto& each) { return each.wait_for(limit); });
+  /// Returns whether the call is known to have finished, without asking the engine.
+  [[nodiscard]] bool has_finished() const { return has_finished_; }
+
+  /// Waits for about `limit` seconds at most. Returns whether the call has finished, with or
+  /// without an error.
+  bool wait_for(double limit) {
+    const auto has_ended = [](auto& each, seconds slice) { return each.wait_for(slice); };
+    if (!has_finished_ && await(seconds(limit), has_ended)) {
+      has_finished_ = true;
+    }
+    return has_finished_;
+  }
+
+  /// Is like wait_for(), but the call's work only has to be queued on the GPU.
+  bool wait_until_queued(double limit) {
+    return await(seconds(limit),
+                 [](auto& each, seconds slice) { return access::wait_until_queued(each, slice); });
   }
 
   /// Returns whether the call has finished. Throws its error if it has failed.
   bool test() {
-    return use([](auto& each) { return each.test(); });
+    if (has_finished_) {
+      return use_finished([](auto& each) { return each.test(); });
+    }
+    if (try_use(seconds::zero(), [](auto& each) { return each.test(); })) {
+      has_finished_ = true;
+    }
+    return has_finished_;
   }
 
-  /// Waits for the call and returns its result. Python's signal handlers run during the wait. If
-  /// one of them raises an exception, the call stays pending.
+  /// Waits for the call and returns its result.
   nb::object wait() {
-    await([](auto& each, seconds limit) { return each.wait_for(limit); });
-    // The GIL stays held, because neither this thread nor another holder of the mutex blocks once
-    // the call has finished.
-    const std::lock_guard lock(mutex_);
-    std::visit([](auto& each) { each.test(); }, request_);
+    wait_for(for_ever);
+    test();
     const nb::object taken = result();
     tensors_ = {};
     return taken;
@@ -71,13 +99,18 @@ class pending_call {
 
   /// Is like wait(), but returns when the work is queued, and makes a stream wait for it.
   nb::object wait_on_stream(stream_address stream) {
-    await([](auto& each, seconds limit) { return access::wait_until_queued(each, limit); });
-    use([=](auto& each) {
-      access::order_after(each, stream_at(stream));
-      return true;
-    });
-    const std::lock_guard lock(mutex_);
+    wait_until_queued(for_ever);
+    use([=](auto& each) { access::order_after(each, stream_at(stream)); });
     return result();
+  }
+
+  /// Puts `tag` in `queue` when the call has finished on the host. A call has only one queue.
+  void notify(std::shared_ptr<completion_queue> queue, completion_queue::tag tag) {
+    if (!listener_) {
+      listener_.emplace(std::move(queue));
+    }
+    listener_->add(tag);
+    use([&](auto& each) { access::notify(each, *listener_); });
   }
 
   /// Drops the result that a wait has returned. Later waits return None.
@@ -86,17 +119,43 @@ class pending_call {
  private:
   using access = detail::request_access;
 
+  static constexpr double for_ever = std::numeric_limits<double>::infinity();
+
   template <class Action>
-  bool use(Action action) {
+  void use(Action action) {
     const released_gil unlocked;
+    const std::lock_guard lock(mutex_);
+    std::visit(action, request_);
+  }
+
+  /// Returns false if another thread keeps the request for longer than `limit`.
+  template <class Action>
+  bool try_use(seconds limit, Action action) {
+    const released_gil unlocked;
+    const std::unique_lock lock(mutex_, limit);
+    return lock && std::visit(action, request_);
+  }
+
+  /// The GIL stays held. No holder of the mutex needs it, or blocks once the call has finished.
+  template <class Action>
+  auto use_finished(Action action) {
     const std::lock_guard lock(mutex_);
     return std::visit(action, request_);
   }
 
-  /// Calls `is_done(request, limit)` until it returns true, and runs signal handlers in between.
+  /// Calls `is_done(request, slice)` until it returns true or `limit` has passed.
   template <class IsDone>
-  void await(IsDone is_done) {
-    while (!use([&](auto& each) { return is_done(each, std::chrono::milliseconds(50)); })) {
+  bool await(seconds limit, IsDone is_done) {
+    const auto start = std::chrono::steady_clock::now();
+    for (seconds left = limit;;) {
+      const seconds slice = std::min(left, signal_interval);
+      if (try_use(slice, [&](auto& each) { return is_done(each, slice); })) {
+        return true;
+      }
+      left = limit - (std::chrono::steady_clock::now() - start);
+      if (left <= seconds::zero()) {
+        return false;
+      }
       if (PyErr_CheckSignals() != 0) {
         throw nb::python_error();
       }
@@ -105,7 +164,7 @@ class pending_call {
 
   nb::object result() {
     if (!result_.is_valid()) {
-      result_ = std::visit([](auto& each) { return take(each); }, request_);
+      result_ = use_finished([](auto& each) { return take(each); });
     }
     return result_;
   }
@@ -147,10 +206,30 @@ class pending_call {
   }
 
   std::optional<int> gpu_;
-  borrowed_tensors tensors_;  // They are declared before the request, so that they outlive it.
+  // These two are declared before the request, so that they outlive it.
+  borrowed_tensors tensors_;
+  std::optional<completion_queue::listener> listener_;
   any_request request_;
+  std::timed_mutex mutex_;  // Only one thread at a time may use a request.
+  bool has_finished_;       // The GIL guards this and the next.
   nb::object result_;
-  std::mutex mutex_;  // Only one thread at a time may use a request.
 };
+
+inline void bind_pending_call(nb::module_& module) {
+  nb::class_<completion_queue>(module, "CompletionQueue")
+      .def(nb::new_([] { return std::make_shared<completion_queue>(); }))
+      .def("take", &completion_queue::take, nb::call_guard<released_gil>());
+  nb::class_<pending_call>(module, "Call")
+      .def_prop_ro("has_finished", &pending_call::has_finished)
+      .def("wait", &pending_call::wait)
+      .def("wait_for", &pending_call::wait_for)
+      .def("wait_until_queued", &pending_call::wait_until_queued)
+      .def("wait_on_stream", &pending_call::wait_on_stream)
+      .def("notify", &pending_call::notify)
+      .def("forget_result", &pending_call::forget_result)
+      .def("gpu", &pending_call::gpu)
+      .def("test", &pending_call::test)
+      .def("is_finished", [](pending_call& call) { return call.wait_for(0); });
+}
 
 }  // namespace hvcore::python

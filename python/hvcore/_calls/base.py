@@ -9,7 +9,7 @@ from .._request import CallsInFlight, CopyingRequest, Request
 from .._tensors import Tensor, like
 
 T = TypeVar("T", bound=Tensor)
-Owner = TypeVar("Owner")
+Owner = TypeVar("Owner", bound="Calls")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
@@ -20,7 +20,7 @@ def blocking(
     """Makes the blocking form of a call from its asynchronous form."""
 
     def run(self: Owner, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return start(self, *args, **kwargs).wait()
+        return start(self._blocking, *args, **kwargs).wait()
 
     run.__doc__ = start.__doc__
     return run
@@ -35,18 +35,24 @@ def first(results: list[Any]) -> Any:
 
 
 class Calls:
-    """Starts calls on a native communicator. Communicator sets the attributes."""
+    """Starts calls on a native communicator."""
 
-    rank: int
-    size: int
-    _native: _core.Communicator
-    _takes_cuda: bool
-    _in_flight: CallsInFlight
+    _blocking: Any
+    """A second object with the same calls, whose submitter takes the fast path where it can."""
 
-    def _native_for(self, name: str) -> _core.Communicator:
-        """Returns the native communicator, ready to start a call named `name`."""
-        self._in_flight.release_name(name)
-        return self._native
+    def _bind(
+        self, native: _core.Communicator, submitter: _core.Submitter, in_flight: CallsInFlight
+    ) -> None:
+        self.rank, self.size = native.place()[:2]
+        self._takes_cuda = native.takes_cuda()
+        self._submitter = submitter
+        self._in_flight = in_flight
+
+    def _submitter_for(self, name: str) -> _core.Submitter:
+        """Returns the submitter, ready to start a call named `name`."""
+        if name:
+            self._in_flight.release_name(name)
+        return self._submitter
 
     def _gpu_of(self, tensors: Sequence[object]) -> Gpu | None:
         return gpu_of(tensors) if self._takes_cuda else None
@@ -85,7 +91,7 @@ class Calls:
         return CopyingRequest(gpu, self, self._in_flight, name, call, convert, producer)
 
     def _producer(self, tensors: Sequence[object], stream: int | None) -> int:
-        if stream is not None:
-            return stream
+        if stream is not None or not self._takes_cuda:
+            return stream or 0
         gpu = self._gpu_of(tensors)
         return 0 if gpu is None else gpu.current_stream()

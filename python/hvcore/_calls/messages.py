@@ -24,7 +24,7 @@ class MessageCalls(Calls):
         Any send may have to wait for its receive, though a small one on the CPU seldom does.
         """
         stream = self._producer([tensor], stream)
-        call = self._native.send(tensor, peer, name, stream)
+        call = self._submitter.send(tensor, peer, name, stream)
         return self._request(_NO_NAME, call, identity, stream)
 
     def recv_async(
@@ -36,7 +36,7 @@ class MessageCalls(Calls):
         `MismatchError`.
         """
         stream = self._producer([tensor], stream)
-        call = self._native.recv(tensor, peer, name, stream)
+        call = self._submitter.recv(tensor, peer, name, stream)
         return self._request(_NO_NAME, call, identity, stream)
 
     def recv_new_async(
@@ -49,7 +49,7 @@ class MessageCalls(Calls):
         PyTorch or CuPy, and otherwise on the CPU.
         """
         gpu = gpu_of([like])
-        call = self._native.recv_new(peer, name)
+        call = self._submitter.recv_new(peer, name)
         if gpu is None:
             return self._request(_NO_NAME, call, lambda got: (_tensors.like(like, got[0]), got[1]))
         return CopyingRequest(

@@ -28,28 +28,37 @@ class MovementCalls(Calls):
     ) -> Request[T]:
         """Overwrites `tensor` with that of rank `root`."""
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).broadcast(tensor, name, root, stream)
+        call = self._submitter_for(name).broadcast(tensor, name, root, stream)
         return self._request(name, call, lambda _: tensor, stream)
 
     def allgather_async(
-        self, tensor: T, *, name: str = "", stream: int | None = None
+        self, tensor: T, out: T | None = None, *, name: str = "", stream: int | None = None
     ) -> Request[T]:
-        """Concatenates the rows of all ranks, in rank order, into a new tensor.
+        """Concatenates the rows of all ranks, in rank order, into `out` or a new tensor.
 
-        The ranks may have different numbers of rows.
+        The ranks may have different numbers of rows. `tensor` may be this rank's rows of `out`.
         """
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).allgather([tensor], name, stream)
-        return self._request_for_new(name, call, [tensor], stream, first)
+        outputs = None if out is None else [out]
+        call = self._submitter_for(name).allgather([tensor], outputs, name, stream)
+        return self._request_for_rows(name, call, tensor, out, stream)
 
     def grouped_allgather_async(
-        self, tensors: Sequence[T], *, name: str = "", stream: int | None = None
+        self,
+        tensors: Sequence[T],
+        out: Sequence[T] | None = None,
+        *,
+        name: str = "",
+        stream: int | None = None,
     ) -> Request[list[T]]:
         """Does an allgather of each tensor, all in one call."""
         inputs = list(tensors)
+        outputs = None if out is None else list(out)
         stream = self._producer(inputs, stream)
-        call = self._native_for(name).allgather(inputs, name, stream)
-        return self._request_for_new(name, call, inputs, stream, list)
+        call = self._submitter_for(name).allgather(inputs, outputs, name, stream)
+        if outputs is None:
+            return self._request_for_new(name, call, inputs, stream, list)
+        return self._request(name, call, lambda _: outputs, stream)
 
     def gather_async(
         self,
@@ -66,7 +75,7 @@ class MovementCalls(Calls):
         and `out` is not changed.
         """
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).gather(tensor, out, name, root, stream)
+        call = self._submitter_for(name).gather(tensor, out, name, root, stream)
         return self._request_for_rows(name, call, tensor, out, stream)
 
     def scatter_async(
@@ -85,7 +94,7 @@ class MovementCalls(Calls):
         tensors may be empty, since they give only the element type, the device and the framework.
         """
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).scatter(tensor, out, name, root, _counts(splits), stream)
+        call = self._submitter_for(name).scatter(tensor, out, name, root, _counts(splits), stream)
         return self._request_for_rows(name, call, tensor, out, stream)
 
     def alltoall_async(
@@ -103,7 +112,7 @@ class MovementCalls(Calls):
         rank. `out` may have more rows than arrive, and the extra rows are not changed.
         """
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).alltoall(tensor, out, name, _counts(splits), stream)
+        call = self._submitter_for(name).alltoall(tensor, out, name, _counts(splits), [], stream)
         if out is not None:
             return self._request(name, call, lambda rows: (out, rows), stream)
         return self._request_for_new(name, call, [tensor], stream, lambda got: (got[0], got[1]))
@@ -113,12 +122,12 @@ class MovementCalls(Calls):
     ) -> Request[bytes]:
         """Gives every rank the `data` of rank `root`, which may have any length."""
         return self._request(
-            name, self._native_for(name).broadcast_bytes(data, name, root), identity
+            name, self._submitter_for(name).broadcast_bytes(data, name, root), identity
         )
 
     def allgather_bytes_async(self, data: bytes, *, name: str = "") -> Request[list[bytes]]:
         """Gives every rank a list of all ranks' `data`, in rank order."""
-        return self._request(name, self._native_for(name).allgather_bytes(data, name), identity)
+        return self._request(name, self._submitter_for(name).allgather_bytes(data, name), identity)
 
     broadcast = blocking(broadcast_async)
     allgather = blocking(allgather_async)

@@ -1,11 +1,14 @@
 """The collectives that reduce tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from .._core import Compression, ReduceOp
 from .._request import Request
+from .._tensors import Tensor
 from .base import Calls, Result, T, blocking, first
+
+Indices = TypeVar("Indices", bound=Tensor)
 
 
 class ReductionCalls(Calls):
@@ -29,7 +32,7 @@ class ReductionCalls(Calls):
         """
         outputs = None if out is None else [out]
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).allreduce(
+        call = self._submitter_for(name).allreduce(
             [tensor], outputs, name, op, prescale, postscale, compression, stream
         )
         return self._request(name, call, lambda _: tensor if out is None else out, stream)
@@ -53,7 +56,7 @@ class ReductionCalls(Calls):
         inputs = list(tensors)
         outputs = None if out is None else list(out)
         stream = self._producer(inputs, stream)
-        call = self._native_for(name).allreduce(
+        call = self._submitter_for(name).allreduce(
             inputs, outputs, name, op, prescale, postscale, compression, stream
         )
         return self._request(name, call, lambda _: inputs if outputs is None else outputs, stream)
@@ -76,8 +79,9 @@ class ReductionCalls(Calls):
         element type of the root's.
         """
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).reduce(
-            tensor, out, name, op, prescale, postscale, root, stream
+        outputs = None if out is None else [out]
+        call = self._submitter_for(name).reduce(
+            [tensor], outputs, name, op, prescale, postscale, root, stream
         )
         return self._request(name, call, lambda _: tensor if out is None else out, stream)
 
@@ -116,6 +120,29 @@ class ReductionCalls(Calls):
         outputs = None if out is None else list(out)
         return self._start_reducescatter(list(tensors), outputs, name, reduction, stream, list)
 
+    def sparse_allreduce_async(
+        self,
+        indices: Indices,
+        rows: T,
+        *,
+        name: str = "",
+        op: ReduceOp = ReduceOp.SUM,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        stream: int | None = None,
+    ) -> Request[tuple[Indices, T]]:
+        """Sums or averages the rows of all ranks that have the same index.
+
+        `indices` has one int32 or int64 for each row, in any order and with any repeats. The result
+        is two new tensors: the distinct indices in ascending order, and a row for each.
+        """
+        inputs: list[Any] = [indices, rows]
+        stream = self._producer(inputs, stream)
+        call = self._submitter_for(name).sparse_allreduce(
+            indices, rows, name, op, prescale, postscale, stream
+        )
+        return self._request_for_new(name, call, inputs, stream, lambda got: (got[0], got[1]))
+
     def scan_async(
         self,
         tensor: T,
@@ -148,6 +175,7 @@ class ReductionCalls(Calls):
     reduce = blocking(reduce_async)
     reducescatter = blocking(reducescatter_async)
     grouped_reducescatter = blocking(grouped_reducescatter_async)
+    sparse_allreduce = blocking(sparse_allreduce_async)
     scan = blocking(scan_async)
     exclusive_scan = blocking(exclusive_scan_async)
 
@@ -162,7 +190,8 @@ class ReductionCalls(Calls):
         is_exclusive: bool,
     ) -> Request[T]:
         stream = self._producer([tensor], stream)
-        call = self._native_for(name).scan(tensor, out, name, op, is_exclusive, stream)
+        outputs = None if out is None else [out]
+        call = self._submitter_for(name).scan([tensor], outputs, name, op, is_exclusive, stream)
         return self._request(name, call, lambda _: tensor if out is None else out, stream)
 
     def _start_reducescatter(
@@ -177,7 +206,7 @@ class ReductionCalls(Calls):
         producer = self._producer(inputs, stream)
         if outputs is None:
             outputs = self._shards_on_gpu(inputs, producer)
-        call = self._native_for(name).reducescatter(inputs, outputs, name, *reduction, producer)
+        call = self._submitter_for(name).reducescatter(inputs, outputs, name, *reduction, producer)
         if outputs is None:
             return self._request_for_new(name, call, inputs, producer, arrange)
         return self._request(name, call, lambda _: arrange(outputs), producer)

@@ -63,62 +63,83 @@ inline void sum_rows_on_host(const reduction& how, const row_sums& job) {
 }
 
 /// Gathers every rank's indices and rows, then adds up the rows of each index in rank order.
-template <class Index, class T, class Space>
-class sparse_output final : public owning_group_output<sparse_rows<Index, T, Space>> {
+template <class Index, class Result>
+class sparse_summation : public owning_group_output<Result> {
  public:
-  explicit sparse_output(const sparse_allreduce_options& options)
+  /// `kernels` are those of the rows' type. They may be null if the rows are on the GPU.
+  sparse_summation(const sparse_allreduce_options& options, const kernel_set* kernels)
       : averages_(options.op == reduce_op::average),
-        how_{element_of<T>, {.prescale = options.prescale, .postscale = options.postscale}} {
+        rule_{.prescale = options.prescale, .postscale = options.postscale},
+        kernels_(kernels) {
     this->reads_outputs = true;
   }
 
-  sparse_rows<Index, T, Space> take() override {
+ protected:
+  /// Returns the distinct indices in ascending order, and the sum for each.
+  std::pair<any_tensor, any_tensor> take_sums() {
     const any_tensor& all_rows = this->tensors_[1];
     std::vector<Index> gathered(this->tensors_[0].size());
     copy(gathered.data(), this->tensors_[0].data(), gathered.size() * sizeof(Index));
     const coalescing<Index> plan(gathered);
 
-    sparse_rows<Index, T, Space> result{
-        make<Index>(plan.indices.size()),
-        make<T>(with_rows(all_rows.extents(), plan.indices.size()))};
-    copy(result.indices.data(), plan.indices.data(), plan.indices.size() * sizeof(Index));
-    how_.rule.divisor = averages_ ? this->averaged_ranks : 1;
-    sum_rows({static_cast<const std::byte*>(all_rows.data()), row_length(all_rows.extents()),
-              plan.order, plan.starts, reinterpret_cast<std::byte*>(result.rows.data())});
-    return result;
+    any_tensor indices = make(element_of<Index>, plan.indices.size());
+    any_tensor sums = make(all_rows.element(), with_rows(all_rows.extents(), plan.indices.size()));
+    copy(indices.data(), plan.indices.data(), plan.indices.size() * sizeof(Index));
+    rule_.divisor = averages_ ? this->averaged_ranks : 1;
+    const row_sums job{static_cast<const std::byte*>(all_rows.data()),
+                       row_length(all_rows.extents()), plan.order, plan.starts,
+                       static_cast<std::byte*>(sums.data())};
+    if (this->gpu != nullptr) {
+      this->gpu->sum_rows_now({sums.element(), rule_}, job);
+    } else {
+      sum_rows_on_host({sums.element(), rule_, kernels_->reduce}, job);
+    }
+    return {std::move(indices), std::move(sums)};
   }
 
  private:
-  template <class Element>
-  tensor<Element, Space> make(const shape& extents) {
-    if constexpr (is_device_space<Space>) {
-      const std::size_t size = element_count(extents, sizeof(Element)) * sizeof(Element);
-      any_tensor made(element_of<Element>, extents, this->gpu->allocate_now(size));
-      made.free_on(this->stream);
-      return tensor<Element, Space>(std::move(made));
-    } else {
-      return tensor<Element>(extents);
+  any_tensor make(element_info element, const shape& extents) {
+    if (this->gpu == nullptr) {
+      return {element, extents};
     }
+    const std::size_t size = element_count(extents, element.size) * element.size;
+    any_tensor made(element, extents, this->gpu->allocate_now(size));
+    made.free_on(this->stream);
+    return made;
   }
 
   void copy(void* to, const void* from, std::size_t size) {
-    if constexpr (is_device_space<Space>) {
+    if (this->gpu != nullptr) {
       this->gpu->copy_now(to, from, size);
     } else {
       copy_bytes(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), size);
     }
   }
 
-  void sum_rows(const row_sums& job) {
-    if constexpr (is_device_space<Space>) {
-      this->gpu->sum_rows_now(how_, job);
-    } else {
-      sum_rows_on_host({how_.element, how_.rule, kernels_for<T>()->reduce}, job);
-    }
+  bool averages_;
+  reduce_rule rule_;
+  const kernel_set* kernels_;
+};
+
+template <class Index, class T, class Space>
+class sparse_output final : public sparse_summation<Index, sparse_rows<Index, T, Space>> {
+ public:
+  explicit sparse_output(const sparse_allreduce_options& options)
+      : sparse_output::sparse_summation(options, host_kernels()) {}
+
+  sparse_rows<Index, T, Space> take() override {
+    auto [indices, sums] = this->take_sums();
+    return {tensor<Index, Space>(std::move(indices)), tensor<T, Space>(std::move(sums))};
   }
 
-  bool averages_;
-  reduction how_;
+ private:
+  static const kernel_set* host_kernels() {
+    if constexpr (is_device_space<Space>) {
+      return nullptr;
+    } else {
+      return kernels_for<T>();
+    }
+  }
 };
 
 /// Makes the call, which is in effect a grouped allgather of the indices and the rows.

@@ -27,6 +27,9 @@ class admission {
   [[nodiscard]] const std::vector<operation*>& blocked() const { return blocked_; }
   [[nodiscard]] bool is_empty() const { return held_.empty(); }
 
+  /// Whether any call so far has had a timeout of its own.
+  [[nodiscard]] bool has_seen_own_timeout() const { return has_seen_own_timeout_; }
+
   void adopt(operation_queue& submitted) { held_.splice(submitted); }
 
   void admit() {
@@ -58,6 +61,7 @@ class admission {
       op.suspensions = {};
       op.stall_reported = false;
       op.contributors.clear();
+      has_seen_own_timeout_ |= op.has_own_timeout();
       if (op.submitted_at != clock::time_point() && timeline_.is_on()) {
         timeline_.record_submission(op);
       }
@@ -85,6 +89,7 @@ class admission {
   timeline_recorder& timeline_;
   operation_queue held_;
   operation* join_ = nullptr;
+  bool has_seen_own_timeout_ = false;
   hash_table<operation*> rejected_;  // The pending rejected calls, by key.
   std::vector<operation*> blocked_;  // The calls that wait for those.
 };

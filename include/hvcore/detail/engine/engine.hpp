@@ -59,10 +59,7 @@ class engine {
   /// Submits a call, waits for it, and throws its error.
   void run(const call& request) {
     engine_lock lock = enter();
-    operation* const op = submit_or_fail(lock, request, [&] {
-      return request.is_message() ? progress_.submit_blocking_message(lock, request)
-                                  : progress_.submit_blocking(lock, request);
-    });
+    operation* const op = submit_blocking(lock, request, no_deadline);
     if (op == nullptr) {
       return;
     }
@@ -75,11 +72,8 @@ class engine {
   /// Submits a call. Exactly one call of wait() or drop() must follow.
   operation& start(const call& request) {
     engine_lock lock = enter();
-    if (!std::exchange(has_had_request_, true)) {
-      monitor_exit();
-    }
     operation& op = *submit_or_fail(lock, request, [&] {
-      progress_.start_thread();
+      prepare_for_request();
       return &progress_.submit(lock, request);
     });
     op.exceptions_at_start = std::uncaught_exceptions();
@@ -90,6 +84,42 @@ class engine {
     }
     request.is_message() ? progress_.start_message(lock, op) : progress_.request_thread(lock);
     return op;
+  }
+
+  /// Does what run() does, but stops waiting after about `limit`, so that the caller can handle
+  /// signals. Returns null if the fast path has completed the call. Otherwise it returns what
+  /// start() would. The call must not be on the GPU.
+  operation* start_blocking(const call& request, seconds limit) {
+    const clock::time_point deadline = deadline_after(limit);
+    engine_lock lock = enter();
+    submit_or_fail(lock, request, [&] {
+      prepare_for_request();
+      return nullptr;
+    });
+    operation* const op = submit_blocking(lock, request, deadline);
+    if (op != nullptr) {
+      op->exceptions_at_start = std::uncaught_exceptions();
+      progress_.progress_until(lock, *op, deadline);
+      if (!op->is_finished()) {
+        progress_.expedite();
+      }
+    }
+    return op;
+  }
+
+  /// Has `listener` told when a call finishes, or at once if it has. The listener must outlive the
+  /// call, and replaces any earlier one. A null `op` counts as finished.
+  void notify(operation* op, completion_listener& listener) {
+    const engine_lock lock = enter();
+    if (!progress_.has_thread()) {
+      raise<usage_error>({"a completion callback needs the progress thread, which ",
+                          "config::background_thread or the backend's thread level rules out"});
+    }
+    if (op == nullptr || op->is_finished()) {
+      return listener.on_finished();
+    }
+    op->listener = &listener;
+    progress_.expedite();
   }
 
   /// Ends the communicator because the exception being handled arose while the caller was preparing
@@ -256,6 +286,22 @@ class engine {
            "use it; with MPI, pass MPI_THREAD_MULTIPLE to MPI_Init_thread"});
     }
     return lock;
+  }
+
+  /// A request may be left pending, and so needs the progress thread and the exit monitor.
+  void prepare_for_request() {
+    if (!std::exchange(has_had_request_, true)) {
+      monitor_exit();
+    }
+    progress_.start_thread();
+  }
+
+  [[gnu::always_inline]] operation* submit_blocking(engine_lock& lock, const call& request,
+                                                    clock::time_point deadline) {
+    return submit_or_fail(lock, request, [&] {
+      return request.is_message() ? progress_.submit_blocking_message(lock, request, deadline)
+                                  : progress_.submit_blocking(lock, request, deadline);
+    });
   }
 
   /// A call that is rejected with a usage_error still counts as a call. One that fails in any other

@@ -72,6 +72,9 @@ class fast_path {
         place = table.fusion_buffers().find(tensor().input, tensor().output, tensor().size_bytes());
       }
     }
+    if (!request.details.empty()) {
+      hash.add_details(request.details);
+    }
     call_.key = table.key_if_accepted(name);
     call_.digest = place ? place.added_to(hash.digest(name), 0) : hash.digest(name);
     tensor().peer_offsets = place ? place.buffer->peer_offsets : nullptr;

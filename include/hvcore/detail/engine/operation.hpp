@@ -5,11 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include <hvcore/any_view.hpp>
 #include <hvcore/backend.hpp>
 #include <hvcore/detail/interface/call.hpp>
+#include <hvcore/detail/interface/completion_listener.hpp>
 #include <hvcore/detail/kernels/cpu/stripes.hpp>
 #include <hvcore/detail/negotiation/descriptor.hpp>
 #include <hvcore/detail/negotiation/negotiator.hpp>
@@ -17,6 +19,7 @@
 #include <hvcore/detail/os/suspension.hpp>
 #include <hvcore/detail/transport/device.hpp>
 #include <hvcore/detail/transport/workspace.hpp>
+#include <hvcore/watchdog.hpp>
 
 namespace hvcore::detail {
 
@@ -60,6 +63,7 @@ struct operation : proposal {
   cuda_stream stream = nullptr;                // The stream in which that mark lies.
   messenger_factory make_messenger = nullptr;  // This and the next are set only for a message.
   bool is_in_place = false;
+  seconds own_timeout{};
   clock::time_point submitted_at{};  // It is set only while the timeline is on.
 
   // These belong to the holder of the progress token until the call finishes.
@@ -76,6 +80,7 @@ struct operation : proposal {
   // The engine's mutex guards these, except that `next` belongs to the owner of the queue it links.
   stage state = stage::vacant;
   operation* next = nullptr;
+  completion_listener* listener = nullptr;
   bool is_superseded = false;   // It is a rejected call, and a later call has taken its name.
   int exceptions_at_start = 0;  // The number of uncaught exceptions when the request was made.
 
@@ -83,6 +88,19 @@ struct operation : proposal {
   [[nodiscard]] bool is_rejected() const { return call.header.kind == collective::rejected; }
   [[nodiscard]] bool is_message() const { return traits_of(call.header.kind).is_message; }
   [[nodiscard]] bool is_join() const { return call.header.kind == collective::join; }
+
+  [[nodiscard]] bool has_own_timeout() const { return own_timeout > seconds::zero(); }
+
+  [[nodiscard]] seconds timeout_or(seconds usual) const {
+    return has_own_timeout() ? own_timeout : usual;
+  }
+
+  /// Returns the sentence that tells a user which limit this call has exceeded.
+  [[nodiscard, gnu::cold]] std::string explain_timeout(seconds usual) const {
+    return has_own_timeout()
+               ? concat({"The time limit of the call is ", seconds_text(own_timeout.count()), "."})
+               : timeout_advice(usual);
+  }
 
   [[nodiscard]] bool contributes(int rank) const { return contributors.empty() || is_listed(rank); }
 

@@ -120,21 +120,23 @@ class progress_engine final : private completion_handler, private device_owner {
     return *op;
   }
 
-  /// Submits a blocking call. Returns null if the fast path has already completed it. The fast
-  /// path is flattened into this, because its many small calls would add a fifth to its time.
-  [[gnu::flatten]] operation* submit_blocking(engine_lock& lock, const call& request) {
+  /// Submits a blocking call, and may work on it until `deadline`. Returns null if the fast path
+  /// has completed it. The fast path is flattened into this, because its many small calls would add
+  /// a fifth to its time.
+  [[gnu::flatten]] operation* submit_blocking(engine_lock& lock, const call& request,
+                                              clock::time_point deadline) {
     if (fast_path::applies_to(request, connection_) && can_take_token() && !tokens_.has_work()) {
       const progress_token token(tokens_);
       fast_path* const path = token->fast_path_for(request);
       if (path != nullptr && path->prepare(request, table_)) {
-        return run_fast_path(lock, token, *path, request);
+        return run_fast_path(lock, token, *path, request, deadline);
       }
     }
     return &submit(lock, request);
   }
 
   /// Does for a send or a receive what submit_blocking() does.
-  operation* submit_blocking_message(engine_lock& lock, const call& request) {
+  operation* submit_blocking_message(engine_lock& lock, const call& request, clock::time_point deadline) {
     if (!can_take_token() || tokens_.has_work() || request.on_device()) {
       return &submit(lock, request);
     }
@@ -148,7 +150,7 @@ class progress_engine final : private completion_handler, private device_owner {
       fail_and_close(lock, token);
     }
     operation* const op = &submit(lock, request);
-    progress(lock, token, {.call = op});
+    progress(lock, token, {.call = op, .deadline = deadline});
     return op;
   }
 
@@ -388,7 +390,7 @@ class progress_engine final : private completion_handler, private device_owner {
   /// Returns null if the call has succeeded, and otherwise the operation that it has become. The
   /// mutex stays locked while it negotiates, so that no other call can take this one's key.
   operation* run_fast_path(engine_lock& lock, const progress_token& token, fast_path& path,
-                           const call& request) {
+                           const call& request, clock::time_point deadline) {
     operation* op = nullptr;
     try {
       path.start(request);
@@ -407,7 +409,7 @@ class progress_engine final : private completion_handler, private device_owner {
     if (op == nullptr) {
       shutdown_.cause().raise();
     }
-    progress(lock, token, {.call = op});
+    progress(lock, token, {.call = op, .deadline = deadline});
     return op;
   }
 

@@ -109,6 +109,9 @@ class request_table {
     op.state = operation::stage::finished;
     --unfinished_;
     by_name_.prefetch(op.key);  // For release().
+    if (op.listener != nullptr) {
+      std::exchange(op.listener, nullptr)->on_finished();
+    }
     if (op.is_rejected()) {
       --rejections_;
       op.error = {};
@@ -195,6 +198,7 @@ class request_table {
     op.lookups = request.lookups;
     op.action = request.action;
     op.result = request.result;
+    op.own_timeout = request.own_timeout;
     op.layouts.clear();
     const std::size_t count = request.inputs.size();
     if (op.call.tensors.size() != count || op.operands.size() != count) {
@@ -298,7 +302,8 @@ class request_table {
   [[noreturn, gnu::cold]] void reject(const call& request, const name_hashes& name,
                                       std::string_view reason) {
     const std::string_view kind = traits_of(request.header.kind).name;
-    const std::string details = concat({kind, ": ", reason});
+    const bool is_stand_in = request.header.kind == collective::rejected;
+    const std::string details = is_stand_in ? concat({reason}) : concat({kind, ": ", reason});
     operation& op = vacant_operation();
     describe(op,
              {.header = {.kind = collective::rejected},

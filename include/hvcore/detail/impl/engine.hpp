@@ -77,6 +77,14 @@ HVCORE_INLINE operation& start(engine& self, const call& request) {
   return self.start(request);
 }
 
+HVCORE_INLINE operation* start_blocking(engine& self, const call& request, seconds limit) {
+  return self.start_blocking(request, limit);
+}
+
+HVCORE_INLINE void notify(engine& self, operation* op, completion_listener& listener) {
+  self.notify(op, listener);
+}
+
 HVCORE_INLINE void fail_submission(engine& self, const call& request) {
   self.fail_submission(request);
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include <hvcore/any_view.hpp>
+#include <hvcore/config.hpp>
 #include <hvcore/detail/interface/messenger_factory.hpp>
 #include <hvcore/detail/interface/output_allocator.hpp>
 #include <hvcore/detail/negotiation/call_header.hpp>
@@ -59,6 +60,9 @@ struct call {
   output_allocator* result = nullptr;
   cuda_stream stream = nullptr;
   messenger_factory make_messenger = nullptr;  ///< Only a send or a receive has it.
+  /// If this is positive, it replaces config::timeout while the call waits for the other ranks to
+  /// make theirs.
+  seconds own_timeout{};
 
   [[nodiscard]] bool is_message() const { return make_messenger != nullptr; }
   [[nodiscard]] bool on_device() const { return inputs.size() != 0 && inputs[0].on_device; }

@@ -16,6 +16,7 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/config.hpp>
 #include <hvcore/detail/interface/call.hpp>
+#include <hvcore/detail/interface/completion_listener.hpp>
 #include <hvcore/detail/interface/group_info.hpp>
 #include <hvcore/detail/support/function_ref.hpp>
 #include <hvcore/detail/transport/transport.hpp>
@@ -29,7 +30,7 @@ struct operation;
 /// Lets the tests reach a communicator's engine. They define it.
 struct test_access;
 
-/// Does the same for the C interface.
+/// Does the same for the C interface and for Python.
 struct binding_access;
 
 namespace engine_api {
@@ -56,6 +57,8 @@ group_origin origin_of_child(const engine& self, std::vector<int> members, bool 
 
 void run(engine& self, const call& request);
 operation& start(engine& self, const call& request);
+operation* start_blocking(engine& self, const call& request, seconds limit);
+void notify(engine& self, operation* op, completion_listener& listener);
 [[noreturn]] void fail_submission(engine& self, const call& request);
 std::unique_ptr<failure> wait(engine& self, operation& op, ticket& last_batch);
 bool test(engine& self, operation& op);

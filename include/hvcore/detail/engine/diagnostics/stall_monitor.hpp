@@ -57,7 +57,8 @@ class stall_monitor {
     if (now < next_look_) {
       return 0;
     }
-    if (suspension_allowance::is_long(now - next_look_, timeout_)) {
+    if (suspension_allowance::is_long(now - next_look_, timeout_) ||
+        admitted_.has_seen_own_timeout()) {
       excuse_gap(now);
     }
     next_look_ = now + std::chrono::milliseconds(4);
@@ -70,7 +71,7 @@ class stall_monitor {
     const clock::time_point now = clock::now();
     const std::uint32_t alarm = due_alarm(now);
     // The round may have only just begun, so it first gets some time to finish.
-    const seconds limit = alarm == round_flag::timed_out ? timeout_ : warning_;
+    const seconds limit = alarm == round_flag::timed_out ? expired_->timeout_or(timeout_) : warning_;
     if (alarm == 0 || now - waiting_since < std::min(limit / 4, seconds(1))) {
       return;
     }
@@ -178,7 +179,8 @@ class stall_monitor {
   [[gnu::cold]] void excuse_gap(clock::time_point now) {
     for_each_waiting([&](operation& op) {
       const clock::time_point since = start_of_wait(op);
-      op.waiting_since = since + op.suspensions.excuse(now - std::max(since, next_look_), timeout_);
+      const clock::duration gap = now - std::max(since, next_look_);
+      op.waiting_since = since + op.suspensions.excuse(gap, op.timeout_or(timeout_));
       return true;
     });
   }
@@ -192,17 +194,22 @@ class stall_monitor {
     return now - start_of_wait(op);
   }
 
-  [[nodiscard, gnu::cold]] std::uint32_t find_alarm(clock::time_point now) const {
-    std::uint32_t alarm = 0;
+  /// Also sets `expired_`. If all calls have the same limits, only the oldest need a look.
+  [[nodiscard, gnu::cold]] std::uint32_t find_alarm(clock::time_point now) {
+    bool has_stalled = false;
+    expired_ = nullptr;
     for_each_waiting([&](const operation& op) {
-      if (exceeds(age_of(op, now), timeout_)) {
-        alarm = round_flag::timed_out;
-      } else if (!op.stall_reported && exceeds(age_of(op, now), warning_)) {
-        alarm = round_flag::stalled;
+      if (exceeds(age_of(op, now), op.timeout_or(timeout_))) {
+        expired_ = &op;
+        return false;
       }
-      return alarm == 0 && op.stall_reported;
+      has_stalled = has_stalled || (!op.stall_reported && exceeds(age_of(op, now), warning_));
+      return op.stall_reported || admitted_.has_seen_own_timeout();
     });
-    return alarm;
+    if (expired_ != nullptr) {
+      return round_flag::timed_out;
+    }
+    return has_stalled ? round_flag::stalled : 0;
   }
 
   [[gnu::cold]] static std::string caption_of(const operation& op) {
@@ -229,16 +236,16 @@ class stall_monitor {
   }
 
   [[nodiscard, gnu::cold]] std::string advice_for(std::uint32_t alarm) const {
-    return alarm == round_flag::timed_out ? concat({" ", timeout_advice(timeout_)}) : "";
+    return alarm == round_flag::timed_out ? concat({" ", expired_->explain_timeout(timeout_)}) : "";
   }
 
   /// Returns a record with the start and the end of a timeout's message, and then this rank's
   /// oldest calls. The start is empty unless this rank has timed out.
-  [[nodiscard, gnu::cold]] std::string list_own_calls(std::uint32_t alarm) const {
+  [[nodiscard, gnu::cold]] std::string list_own_calls(std::uint32_t alarm) {
     const bool timed_out = (find_alarm(coarse_now()) & alarm & round_flag::timed_out) != 0;
     std::string record;
     write_text(record, timed_out ? headline() : "");
-    write_text(record, advice_for(round_flag::timed_out));
+    write_text(record, timed_out ? advice_for(round_flag::timed_out) : "");
     std::size_t count = 0;
     for_each_waiting([&](const operation& op) {
       write_value(record, op.key);
@@ -322,6 +329,7 @@ class stall_monitor {
   const logger& log_;
   timeline_recorder& timeline_;
 
+  const operation* expired_ = nullptr;  // It is valid just after find_alarm() has found a timeout.
   clock::time_point progress_at_{};
   clock::time_point next_look_{};
   clock::time_point probing_since_{};  // When the backend was first asked for the absent ranks.

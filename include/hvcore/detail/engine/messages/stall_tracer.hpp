@@ -107,7 +107,7 @@ class stall_tracer {
     for (const auto& each : pool_.all()) {
       if (operation* const op = each->op) {
         const clock::duration waited = std::min(gap, now - op->waiting_since);
-        op->waiting_since += op->suspensions.excuse(waited, settings_.timeout);
+        op->waiting_since += op->suspensions.excuse(waited, op->timeout_or(settings_.timeout));
         overdue = is_overdue(*op, now) && comes_before(*each, overdue) ? each.get() : overdue;
         traced = is_overdue(*op, now) && op->key == traced_key_ ? each.get() : traced;
       }
@@ -124,7 +124,7 @@ class stall_tracer {
 
   [[nodiscard]] bool is_overdue(const operation& op, clock::time_point now) const {
     const seconds waited = now - op.waiting_since;
-    return exceeds(waited, settings_.timeout) ||
+    return exceeds(waited, op.timeout_or(settings_.timeout)) ||
            (!op.stall_reported && exceeds(waited, settings_.stall_warning));
   }
 
@@ -180,8 +180,8 @@ class stall_tracer {
         {"rank ", chain_.front(), " has waited ", seconds_text(waited.count()), " in ",
          traits_of(overdue.op->call.header.kind).name, ".", waits_, unexpected_from(overdue.peer)});
     chain_.clear();
-    if (exceeds(waited, settings_.timeout)) {
-      raise<timeout_error>({"timeout: ", text, " ", timeout_advice(settings_.timeout)});
+    if (exceeds(waited, overdue.op->timeout_or(settings_.timeout))) {
+      raise<timeout_error>({"timeout: ", text, " ", overdue.op->explain_timeout(settings_.timeout)});
     }
     for (const auto& each : pool_.all()) {
       if (each->op != nullptr && is_overdue(*each->op, now)) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <hvcore/communicator.hpp>
+#include <hvcore/detail/api/binding_access.hpp>
 #include <hvcore/detail/backends/any/backend_kind.hpp>
 #include <hvcore/detail/interop/c/requests.hpp>
 
@@ -41,13 +42,6 @@ struct hvcore_communicator {
 };
 
 namespace hvcore::detail {
-
-struct binding_access {
-  template <class Backend>
-  static std::shared_ptr<engine> engine_of(const communicator<Backend>& comm) {
-    return comm.engine_;
-  }
-};
 
 namespace c {
 

@@ -1,0 +1,115 @@
+"""What all methods of the backend have in common: the communicator, and how a call is made."""
+
+import functools
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from torch import Tensor
+from torch._C._distributed_c10d import Backend as TorchBackend
+
+from .. import _core
+from .._calls.base import identity
+from .._errors import Error, UsageError
+from . import NAME
+from .bootstrap import connect
+from .work import Backlog, Work
+
+Self = TypeVar("Self", bound="BackendBase")
+Arguments = ParamSpec("Arguments")
+
+_FOR_EVER = timedelta(days=36500)
+
+
+def collective(
+    method: Callable[Concatenate[Self, Arguments], Work],
+) -> Callable[Concatenate[Self, Arguments], Work]:
+    """Counts a collective, and tells the other ranks if this one cannot make it.
+
+    Calls match by their order, so the other ranks would otherwise match theirs with the next one.
+    """
+
+    @functools.wraps(method)
+    def make(self: Self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Work:
+        self._collectives += 1
+        try:
+            return method(self, *args, **kwargs)
+        except Error:
+            raise  # The core has told them.
+        except Exception as error:
+            reason = f"{method.__name__}: {error}"
+            self._submitters[True].refuse(reason)
+            if isinstance(error, ValueError):
+                raise UsageError(reason) from None
+            raise
+
+    return make
+
+
+class BackendBase(TorchBackend):
+    """One rank's part of a process group. Every `opts` is one of PyTorch's option classes."""
+
+    def __init__(self, group: Any, _backend_options: object = None) -> None:
+        super().__init__(group.group_rank, group.group_size)
+        self._rank: int = group.group_rank
+        self._size: int = group.group_size
+        self._options = TorchBackend.Options(NAME, group.timeout)
+        self._options.global_ranks_in_group = group.global_ranks_in_group  # type: ignore[attr-defined]
+        timeout = group.timeout or _FOR_EVER
+        self._comm = connect(
+            group.store, self._rank, self._size, timeout, group.global_ranks_in_group
+        )
+        self._backlog = Backlog()
+        self._collectives = 0
+        self.set_timeout(timeout)
+
+    @property
+    def options(self) -> TorchBackend.Options:
+        return self._options
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Sets the time limit of later calls."""
+        self._options._timeout = timeout
+        self._timeout = (timeout or _FOR_EVER).total_seconds()
+        self._submitters = {
+            is_async: self._comm._submitter.with_options(not is_async, self._timeout, "")
+            for is_async in (False, True)
+        }
+
+    def shutdown(self) -> None:
+        """Ends the group, after the collectives that the other ranks may still be waiting for."""
+        error = sys.exc_info()[1]
+        if error is None:
+            self._backlog.collect(self._backlog.snapshot())
+        self._comm.shutdown("" if error is None else repr(error))
+
+    def abort(self) -> None:
+        self._comm.shutdown("it aborted the process group")
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Does nothing, because all ranks count from zero."""
+
+    def _submitter(self, opts: Any, summary: str = "") -> _core.Submitter:
+        """Returns the submitter for a collective. The ranks must agree on the `summary`."""
+        is_async = opts.asyncOp
+        timeout = opts.timeout.total_seconds()  # It is negative unless the caller has set it.
+        if timeout <= 0 and not summary:
+            return self._submitters[is_async]
+        timeout = timeout if timeout > 0 else self._timeout
+        return self._comm._submitter.with_options(not is_async, timeout, summary)
+
+    def _work(
+        self, call: _core.Call, outputs: list[Tensor], finish: Callable[[Any], Any] = identity
+    ) -> Work:
+        """Returns the Work of a collective. `finish` completes the outputs from its result."""
+        work = Work(self._comm._request("", call, finish), outputs)
+        if not call.has_finished:
+            self._backlog.add(work)
+        return work
