@@ -6,7 +6,6 @@ Its calls that take tensors are in hvcore._calls.
 from __future__ import annotations
 
 import atexit
-import importlib
 import importlib.util
 import os
 import signal
@@ -30,7 +29,7 @@ from ._request import CallsInFlight, Request
 
 
 def built_backends() -> list[Backend]:
-    """Returns the backends that this build of the package contains."""
+    """Returns the backends of this build. Each loads its library only when it is used."""
     return sorted(_core.backends, key=lambda backend: backend.value)
 
 
@@ -85,13 +84,12 @@ class Communicator(ReductionCalls, MovementCalls, MessageCalls):
         """
         if cuda and not has_nccl():
             raise UsageError("hvcore was built without NCCL; reinstall with HVCORE_WITH_NCCL=ON")
-        module = importlib.import_module("hvcore._nccl") if cuda else _core
         with _ended_by_ctrl_c():
-            self._adopt(module.connect(config or Config(), backend, device, False))
+            self._adopt(_core.connect(config or Config(), backend, cuda, device, False))
 
     def _adopt(self, native: _core.Communicator) -> None:
         self._native = native
-        self._takes_cuda = not isinstance(native, _core.Communicator)
+        self._takes_cuda = native.takes_cuda()
         self._in_flight = CallsInFlight()
         place = native.place()
         self.rank, self.size, self.local_rank, self.local_size = place[:4]
@@ -204,7 +202,7 @@ class Communicator(ReductionCalls, MovementCalls, MessageCalls):
 def connect_and_attach_later(config: Config) -> Communicator:
     """Returns a communicator that leaves the GPUs alone until its first call with CUDA tensors."""
     with _ended_by_ctrl_c():
-        native = importlib.import_module("hvcore._nccl").connect(config, None, None, True)
+        native = _core.connect(config, None, True, None, True)
     return Communicator._from_native(native)
 
 

@@ -17,9 +17,10 @@
 #include <utility>
 #include <vector>
 
-#include <hvcore/backends/any.hpp>
 #include <hvcore/hvcore.hpp>
 
+#include "backend/package_backend.hpp"
+#include "backend/selection.hpp"
 #include "pending_call.hpp"
 
 namespace hvcore::python {
@@ -159,25 +160,14 @@ class native_communicator {
     return nb::cast(nb::ndarray<nb::array_api, std::uint8_t>(data, {size}, owner));
   }
 
-  // These three do nothing on a communicator for host memory.
+  [[nodiscard]] bool takes_cuda() const { return comm.backend().gpu().takes_cuda(); }
+  [[nodiscard]] bool has_connected_gpus() const { return comm.backend().gpu().is_connected(); }
 
   /// Chooses the GPU, unless that has been done.
-  void attach([[maybe_unused]] int gpu) {
-    if constexpr (detail::device_backend<Backend>) {
-      attach_gpu(comm.backend(), gpu);
-    }
-  }
-
-  [[nodiscard]] bool has_connected_gpus() const {
-    if constexpr (detail::device_backend<Backend>) {
-      return uses_gpu(comm.backend());
-    } else {
-      return false;
-    }
-  }
+  void attach(int gpu) { comm.backend().gpu().attach(gpu); }
 
   void synchronize() {
-    if constexpr (detail::device_backend<Backend>) {
+    if (takes_cuda()) {
       comm.synchronize();
     }
   }
@@ -237,18 +227,16 @@ class native_communicator {
   }
 };
 
-/// Adds the class Communicator and the function connect() to `module`. `make_backend` turns an
-/// any_backend, an optional device number and whether to attach the GPU later into a `Backend`.
-template <class Backend, class MakeBackend>
-void bind_communicator(nb::module_& module, MakeBackend make_backend) {
+/// Adds the class Communicator and the function connect() to `module`.
+template <class Backend>
+void bind_communicator(nb::module_& module) {
   using self = native_communicator<Backend>;
   using namespace nb::literals;
   using unlocked = nb::call_guard<released_gil>;
-  const auto connect = [=](const config& settings, std::optional<backend_kind> kind,
-                           std::optional<int> device, bool attaches_later) {
-    any_backend chosen = kind ? any_backend(*kind) : any_backend();
-    return self::wrap(
-        communicator<Backend>(make_backend(std::move(chosen), device, attaches_later), settings));
+  const auto connect = [](const config& settings, std::optional<backend_kind> kind, bool cuda,
+                          std::optional<int> device, bool attaches_later) {
+    const gpu_extension gpu = cuda ? gpu_extension(device, attaches_later) : gpu_extension();
+    return self::wrap(communicator<Backend>(Backend(select_backend(kind), gpu), settings));
   };
   const auto place = [](const self& own) {
     const communicator<Backend>& comm = own.comm;
@@ -262,7 +250,7 @@ void bind_communicator(nb::module_& module, MakeBackend make_backend) {
     return self::wrap(own.comm.shrink({.needs_majority = needs_majority}));
   };
 
-  module.def("connect", connect, "settings"_a, "kind"_a.none(), "device"_a.none(),
+  module.def("connect", connect, "settings"_a, "kind"_a.none(), "cuda"_a, "device"_a.none(),
              "attaches_later"_a, unlocked());
   nb::class_<self>(module, "Communicator")
       .def("place", place)
@@ -270,6 +258,7 @@ void bind_communicator(nb::module_& module, MakeBackend make_backend) {
       .def("backend", [](const self& own) { return own.comm.backend().choice().kind; })
       .def("stats", [](const self& own) { return own.comm.stats(); })
       .def("can_shrink", [](const self& own) { return own.comm.can_shrink(); })
+      .def("takes_cuda", &self::takes_cuda)
       .def("attach", &self::attach)
       .def("has_connected_gpus", &self::has_connected_gpus)
       .def("synchronize", &self::synchronize, unlocked())

@@ -1,5 +1,5 @@
 // The extension module hvcore._core. It binds the enums, the settings, the statistics, and the
-// communicator for host memory. python/hvcore/_core.pyi declares its types for Python.
+// communicator. python/hvcore/_core.pyi declares its types for Python.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/chrono.h>
@@ -15,7 +15,6 @@
 #include <hvcore/detail/settings/setting.hpp>
 
 #include "communicator.hpp"
-#include "ucx_signals.hpp"
 
 namespace hvcore::python {
 namespace {
@@ -188,11 +187,11 @@ void bind(nb::module_& module) {
       .def("gpu", &pending_call::gpu)
       .def("test", &pending_call::test)
       .def("is_finished", [](pending_call& call) { return call.wait_for(seconds::zero()); });
-  bind_communicator<any_backend>(module, [](any_backend chosen, auto...) { return chosen; });
+  bind_communicator<package_backend>(module);
   module.def("empty_like", empty_like);
   module.def("as_unsigned", as_unsigned);
   module.attr("ANY_RANK") = any_rank;
-  module.attr("backends") = std::vector(any_backend::built.begin(), any_backend::built.end());
+  module.attr("backends") = built_backends();
   module.attr("version") = nb::str("{}.{}.{}").format(version_major, version_minor, version_patch);
 }
 
@@ -200,6 +199,5 @@ void bind(nb::module_& module) {
 }  // namespace hvcore::python
 
 NB_MODULE(_core, module) {  // NOLINT
-  hvcore::python::remove_ucx_signal_handlers();
   hvcore::python::bind(module);
 }

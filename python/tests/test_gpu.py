@@ -35,7 +35,7 @@ def test_init_does_not_start_cuda():
 import os, torch, hvcore.torch as hvd
 hvd.init()
 assert hvd.nccl_built() and hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == 2
-assert type(hvd.global_process_set.communicator()._native).__module__ == "hvcore._nccl"
+assert hvd.global_process_set.communicator()._native.takes_cuda()
 assert not torch.cuda.is_initialized()
 """
     # The dynamic linker lists every library that a process looks for, even if it finds none.

@@ -23,8 +23,11 @@ def cuda_built() -> bool:
 
 
 def nccl_built() -> int:
-    """Returns the version code of NCCL, or 0 if this build does not use NCCL."""
-    return int(importlib.import_module("hvcore._nccl").nccl_version) if has_nccl() else 0
+    """Returns the version code of NCCL, or 0 if this build lacks NCCL or cannot load it."""
+    try:
+        return int(importlib.import_module("hvcore._nccl").nccl_version)
+    except ImportError:
+        return 0
 
 
 def ddl_built() -> bool:

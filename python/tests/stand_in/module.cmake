@@ -12,12 +12,10 @@ function(add_stand_in_module root)
   set_target_properties(stand_in PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
     CXX_VISIBILITY_PRESET default)
 
-  file(CONFIGURE OUTPUT stand_in_module.cpp CONTENT "#include \"${root}/python/src/nccl.cu\"\n")
-  nanobind_add_module(_nccl_on_stand_in NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN hvcore
-    ${CMAKE_CURRENT_BINARY_DIR}/stand_in_module.cpp)
-  target_link_libraries(_nccl_on_stand_in PRIVATE hvcore::compiled stand_in)
+  file(CONFIGURE OUTPUT stand_in_module.cpp CONTENT "#include \"${root}/python/src/plugins/nccl.cu\"\n")
+  add_plugin(_nccl_on_stand_in ${CMAKE_CURRENT_BINARY_DIR}/stand_in_module.cpp stand_in)
   set_target_properties(_nccl_on_stand_in PROPERTIES OUTPUT_NAME _nccl
-    LIBRARY_OUTPUT_DIRECTORY stand_in INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH TRUE)
+    LIBRARY_OUTPUT_DIRECTORY stand_in)
   install(TARGETS stand_in _nccl_on_stand_in LIBRARY DESTINATION hvcore/stand_in)
 endfunction()
 

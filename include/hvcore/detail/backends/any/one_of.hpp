@@ -99,16 +99,18 @@ class one_of : public forwarding_backend {
         [&](auto& chosen) { return one_of(choice(), chosen.regroup(watch)); });
   }
 
- private:
-  static backend_selection select(std::optional<backend_kind> wanted) {
-    return select_backend(built, (speaks_pmi<typename Candidates::type> || ...), wanted);
-  }
-
+ protected:
+  /// Lets a derived class make the selection, which must be of a backend that is `built`.
   explicit one_of(backend_selection selection)
       : forwarding_backend(with_type_of<Candidates...>(
             selection.choice.kind,
             []<class B>(std::type_identity<B>) { return erase_backend(B()); })),
         selection_(std::move(selection)) {}
+
+ private:
+  static backend_selection select(std::optional<backend_kind> wanted) {
+    return select_backend(built, (speaks_pmi<typename Candidates::type> || ...), wanted);
+  }
 
   /// Wraps the result of a split or a recovery.
   template <class Backend>

@@ -1,22 +1,22 @@
-// Keeps `import hvcore` from changing how the interpreter reacts to signals.
-#pragma once
+// The plugin hvcore._ucx, whose table describes UCX's data plane.
+
+#include "plugin.hpp"
+
+#include <ucs/debug/debug.h>
 
 #include <csignal>
 #include <string_view>
 
+#include <hvcore/detail/backends/ucx/data_plane.hpp>
 #include <hvcore/detail/os/library.hpp>
 #include <hvcore/detail/support/environment.hpp>
 
-#if defined(HVCORE_WITH_UCX)
-#include <ucs/debug/debug.h>
-#endif
-
 namespace hvcore::python {
+namespace {
 
 /// UCX installs handlers as soon as it is loaded, and its handler of SIGHUP keeps a rank alive when
 /// its terminal has closed. This restores the earlier ones, unless the user has asked for UCX's.
-inline void remove_ucx_signal_handlers() {
-#if defined(HVCORE_WITH_UCX)
+void remove_signal_handlers() {
   if (detail::variable("UCX_HANDLE_ERRORS").is_set()) {
     return;
   }
@@ -28,7 +28,12 @@ inline void remove_ucx_signal_handlers() {
       ucs_debug_disable_signal(number);
     }
   }
-#endif
 }
 
+}  // namespace
 }  // namespace hvcore::python
+
+PyMODINIT_FUNC PyInit__ucx() {  // NOLINT(*-reserved-identifier, *-identifier-naming)
+  hvcore::python::remove_signal_handlers();
+  return hvcore::python::make_plugin("hvcore._ucx", hvcore::detail::ucx::kind);
+}
