@@ -136,7 +136,8 @@ class progress_engine final : private completion_handler, private device_owner {
   }
 
   /// Does for a send or a receive what submit_blocking() does.
-  operation* submit_blocking_message(engine_lock& lock, const call& request, clock::time_point deadline) {
+  operation* submit_blocking_message(engine_lock& lock, const call& request,
+                                     clock::time_point deadline) {
     if (!can_take_token() || tokens_.has_work() || request.on_device()) {
       return &submit(lock, request);
     }

@@ -56,17 +56,32 @@ class backend_chooser {
 
   /// Chooses what HVCORE_BACKEND names. If that is unset or "auto", it goes by the launcher.
   [[nodiscard]] backend_choice from_environment() const {
-    const variable wanted("HVCORE_BACKEND");
-    if (!wanted.is_set() || wanted.is_one_of("auto")) {
-      return for_launch(launch_from_environment());
+    return is_named_by_environment() ? named() : for_launch(launch_from_environment());
+  }
+
+  /// Does the same for a group that the program describes, in place of a launcher.
+  [[nodiscard]] backend_choice for_group(bool is_one_host) const {
+    if (is_named_by_environment()) {
+      return named();
     }
+    return is_one_host ? backend_choice{backend_kind::shm, "all ranks are on one host"}
+                       : require(without_mpi(), "the ranks may be on several hosts");
+  }
+
+  static bool is_named_by_environment() {
+    const variable wanted("HVCORE_BACKEND");
+    return wanted.is_set() && !wanted.is_one_of("auto");
+  }
+
+ private:
+  [[nodiscard]] backend_choice named() const {
+    const variable wanted("HVCORE_BACKEND");
     return require(
         wanted.as_enum(spellings_of,
                        "auto, shm, mpi, gloo, ucx, oneccl, shm+mpi, shm+gloo or shm+ucx"),
         concat({"HVCORE_BACKEND is ", wanted.value()}));
   }
 
- private:
   /// Returns the values of HVCORE_BACKEND that select the backend, separated by spaces.
   static std::string_view spellings_of(backend_kind kind) {
     switch (kind) {

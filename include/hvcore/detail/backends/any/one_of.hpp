@@ -101,13 +101,17 @@ class one_of : public forwarding_backend {
 
  protected:
   /// Lets a derived class make the selection, which must be of a backend that is `built`.
-  explicit one_of(backend_selection selection)
+  /// `make(std::type_identity<B>())` must return that backend, whose type is B.
+  template <class Make>
+  one_of(backend_selection selection, const Make& make)
       : forwarding_backend(with_type_of<Candidates...>(
-            selection.choice.kind,
-            []<class B>(std::type_identity<B>) { return erase_backend(B()); })),
+            selection.choice.kind, [&](auto type) { return erase_backend(make(type)); })),
         selection_(std::move(selection)) {}
 
  private:
+  explicit one_of(backend_selection selection)
+      : one_of(std::move(selection), []<class B>(std::type_identity<B>) { return B(); }) {}
+
   static backend_selection select(std::optional<backend_kind> wanted) {
     return select_backend(built, (speaks_pmi<typename Candidates::type> || ...), wanted);
   }

@@ -71,7 +71,8 @@ class stall_monitor {
     const clock::time_point now = clock::now();
     const std::uint32_t alarm = due_alarm(now);
     // The round may have only just begun, so it first gets some time to finish.
-    const seconds limit = alarm == round_flag::timed_out ? expired_->timeout_or(timeout_) : warning_;
+    const seconds limit =
+        alarm == round_flag::timed_out ? expired_->timeout_or(timeout_) : warning_;
     if (alarm == 0 || now - waiting_since < std::min(limit / 4, seconds(1))) {
       return;
     }

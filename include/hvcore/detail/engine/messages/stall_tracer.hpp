@@ -181,7 +181,8 @@ class stall_tracer {
          traits_of(overdue.op->call.header.kind).name, ".", waits_, unexpected_from(overdue.peer)});
     chain_.clear();
     if (exceeds(waited, overdue.op->timeout_or(settings_.timeout))) {
-      raise<timeout_error>({"timeout: ", text, " ", overdue.op->explain_timeout(settings_.timeout)});
+      raise<timeout_error>(
+          {"timeout: ", text, " ", overdue.op->explain_timeout(settings_.timeout)});
     }
     for (const auto& each : pool_.all()) {
       if (each->op != nullptr && is_overdue(*each->op, now)) {
