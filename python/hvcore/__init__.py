@@ -1,6 +1,7 @@
 """Negotiated, fused collectives and messages for NumPy arrays and any DLPack tensor.
 
-`hvcore.torch`, `hvcore.tensorflow`, `hvcore.keras` and `hvcore.mxnet` offer Horovod's interface.
+`hvcore.torch`, `hvcore.tensorflow`, `hvcore.keras` and `hvcore.mxnet` offer Horovod's interface,
+and `hvcore.jax` has the collectives as functions. The package is also a torch.distributed backend.
 """
 
 from ._communicator import Communicator, built_backends, has_nccl

@@ -19,13 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._calls.base import blocking, identity
-from ._calls.messages import MessageCalls
-from ._calls.movement import MovementCalls
-from ._calls.reductions import ReductionCalls
+from ._callbacks import finish_callbacks
+from ._calls import AllCalls
 from ._core import Backend, Config, Statistics
 from ._errors import CollectiveError, UsageError
-from ._request import CallsInFlight, Request
+from ._group import Allgather, describe_group
+from ._request import CallsInFlight
 
 
 def built_backends() -> list[Backend]:
@@ -39,7 +38,7 @@ def has_nccl() -> bool:
 
 
 @contextmanager
-def _ended_by_ctrl_c() -> Iterator[None]:
+def ended_by_ctrl_c() -> Iterator[None]:
     """Makes Ctrl-C end the process, because a set-up call cannot be left halfway."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
@@ -52,8 +51,8 @@ def _ended_by_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-class Communicator(ReductionCalls, MovementCalls, MessageCalls):
-    """This rank's connection to the other ranks that the launcher has started.
+class Communicator(AllCalls):
+    """This rank's connection to the other ranks of its job.
 
     Every rank must make each collective call. Named calls are matched by name, in any order, and
     unnamed calls by their order. Each collective blocks, and has an `_async` form that returns a
@@ -76,24 +75,35 @@ class Communicator(ReductionCalls, MovementCalls, MessageCalls):
         backend: Backend | None = None,
         cuda: bool = False,
         device: int | None = None,
+        rank: int | None = None,
+        size: int | None = None,
+        job: str = "",
+        address: str = "",
+        allgather: Allgather | None = None,
     ) -> None:
         """Connects to the other ranks, all of which must call this.
 
         Without `backend`, the environment decides. With `cuda`, the communicator also takes tensors
         on the GPU `device`. It transfers them with NCCL, or with CUDA IPC if ranks share a GPU.
+
+        With `rank` and `size`, the launcher's variables are ignored, and the ranks need a way to
+        meet. That is a `job` name on one host, a `job` and rank 0's `address` ("host:port"), or an
+        `allgather` function. Such a function takes this rank's bytes and returns those of all
+        ranks. It is called a few times, and only before this constructor returns.
         """
         if cuda and not has_nccl():
             raise UsageError("hvcore was built without NCCL; reinstall with HVCORE_WITH_NCCL=ON")
-        with _ended_by_ctrl_c():
-            self._adopt(_core.connect(config or Config(), backend, cuda, device, False))
+        with ended_by_ctrl_c():
+            settings = config or Config()
+            group = describe_group(rank, size, job, address, allgather)
+            self._adopt(_core.connect(settings, backend, group, cuda, device, False))
 
     def _adopt(self, native: _core.Communicator) -> None:
         self._native = native
-        self._takes_cuda = native.takes_cuda()
-        self._in_flight = CallsInFlight()
-        place = native.place()
-        self.rank, self.size, self.local_rank, self.local_size = place[:4]
-        self.cross_rank, self.cross_size = place[4:]
+        self._bind(native, native.submitter(), CallsInFlight())
+        self._blocking = AllCalls()
+        self._blocking._bind(native, self._submitter.with_options(True, 0, ""), self._in_flight)
+        self.local_rank, self.local_size, self.cross_rank, self.cross_size = native.place()[2:]
         self.parent_ranks = native.parent_ranks()
         self.backend = native.backend()
         _live.add(self)
@@ -129,7 +139,7 @@ class Communicator(ReductionCalls, MovementCalls, MessageCalls):
     def synchronize(self) -> None:
         """Waits for the collectives that are still on the GPU, and raises if any has failed."""
         self._in_flight.needs_synchronize = False
-        with _ended_by_ctrl_c():
+        with ended_by_ctrl_c():
             self._native.synchronize()
         self._in_flight.drop_finished_on_gpu()
 
@@ -137,26 +147,12 @@ class Communicator(ReductionCalls, MovementCalls, MessageCalls):
         """Returns a snapshot of this rank's counters."""
         return self._native.stats()
 
-    def barrier_async(self, *, name: str = "") -> Request[None]:
-        """Finishes when all ranks have made this call."""
-        return self._request(name, self._native_for(name).barrier(name), identity)
-
-    def join_async(self) -> Request[int]:
-        """Lets the other ranks make collective calls without this one, until all have joined.
-
-        The result is the last rank that joined.
-        """
-        return self._request("", self._native.join(), identity)
-
-    barrier = blocking(barrier_async)
-    join = blocking(join_async)
-
     def make_fusion_buffer(self, size: int) -> NDArray[np.uint8]:
         """Returns `size` bytes of zeroed host memory. Every rank must call this.
 
         A view of the memory is reduced without a copy if it has the same offset on all ranks.
         """
-        with _ended_by_ctrl_c():
+        with ended_by_ctrl_c():
             return np.asarray(self._native.make_fusion_buffer(size))
 
     def split(self, color: int, key: int = 0) -> Communicator | None:
@@ -164,13 +160,13 @@ class Communicator(ReductionCalls, MovementCalls, MessageCalls):
 
         Every rank must call this. A rank whose `color` is negative gets None.
         """
-        with _ended_by_ctrl_c():
+        with ended_by_ctrl_c():
             native = self._native.split(color, key)
         return None if native is None else self._from_native(native)
 
     def subgroup(self, ranks: Sequence[int]) -> Communicator | None:
         """Returns a communicator of `ranks`, or None on other ranks. Every rank must call this."""
-        with _ended_by_ctrl_c():
+        with ended_by_ctrl_c():
             native = self._native.subgroup(list(ranks))
         return None if native is None else self._from_native(native)
 
@@ -185,24 +181,29 @@ class Communicator(ReductionCalls, MovementCalls, MessageCalls):
         network cannot split the job in two. The result's `parent_ranks` lists their old ranks.
         """
         self._in_flight.needs_synchronize = False
-        with _ended_by_ctrl_c():
+        with ended_by_ctrl_c():
             return self._from_native(self._native.shrink(needs_majority))
 
     def start_timeline(self, path: str | os.PathLike[str]) -> None:
         """Starts writing a Chrome trace of all ranks to `path`. Every rank must call this."""
-        with _ended_by_ctrl_c():
+        with ended_by_ctrl_c():
             self._native.start_timeline(os.fspath(path))
 
     def stop_timeline(self) -> None:
         """Completes and closes the trace. Every rank must call this."""
-        with _ended_by_ctrl_c():
+        with ended_by_ctrl_c():
             self._native.stop_timeline()
+
+
+def connect_group(config: Config, group: _core.Group) -> Communicator:
+    """Returns a communicator for the host memory of a group that is described already."""
+    return Communicator._from_native(_core.connect(config, None, group, False, None, False))
 
 
 def connect_and_attach_later(config: Config) -> Communicator:
     """Returns a communicator that leaves the GPUs alone until its first call with CUDA tensors."""
-    with _ended_by_ctrl_c():
-        native = _core.connect(config, None, True, None, True)
+    with ended_by_ctrl_c():
+        native = _core.connect(config, None, None, True, None, True)
     return Communicator._from_native(native)
 
 
@@ -245,6 +246,7 @@ def _shut_all_down() -> None:
         except UsageError:  # This is a forked child.
             pass
         each.shutdown("" if uncaught is None else repr(uncaught))
+    finish_callbacks()
     if unseen is not None:
         sys.stdout.flush()
         print(f"hvcore: a collective on the GPU failed: {unseen}", file=sys.stderr, flush=True)

@@ -37,8 +37,8 @@ class CallsInFlight:
     def release_name(self, name: str) -> None:
         """Makes `name` usable again if its call has finished, even if nobody has waited for it."""
         call = self._by_key.get(name)
-        if call is not None:
-            self._collect(call)
+        if call is not None and self._collect(call):
+            self.remove(name, call)
 
     def add(self, name: str | None, call: _core.Call) -> Hashable:
         """Keeps `call`, and returns the key with which to remove it. A message has no `name`."""
@@ -92,10 +92,12 @@ class CallsInFlight:
         self._sweep_at = max(64, 2 * (len(self._by_key) + len(self._messages)))
 
     @staticmethod
-    def _collect(call: _core.Call) -> None:
-        """Tests the call. If it has finished, that makes its name usable again."""
-        with suppress(Error):  # The call's own Request raises the error.
-            call.test()
+    def _collect(call: _core.Call) -> bool:
+        """Returns whether the call has finished. If so, its name is now usable again."""
+        try:
+            return call.test()
+        except Error:  # The call's own Request raises the error.
+            return call.is_finished()
 
 
 class Request(Generic[Result]):

@@ -4,12 +4,14 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <exception>
 #include <string_view>
 #include <type_traits>
+#include <variant>
 #include <vector>
 
 #include <hvcore/detail/settings/setting.hpp>
@@ -124,12 +126,21 @@ void bind_enum(nb::module_& module, const char* name) {
   }
 }
 
+/// Python has no type for a log level, and sets that only through its variable.
 void bind_config(nb::module_& module) {
   nb::class_<config> bound(module, "Config");
   bound.def(nb::init<>());
   detail::for_each_setting([&]<class Format>(const detail::setting& row, const Format& format) {
-    // Python has no type for a log level, and sets it only through the variable.
-    if constexpr (!std::is_same_v<Format, detail::level_format>) {
+    if constexpr (std::is_same_v<Format, detail::time_format>) {
+      // nanobind converts a timedelta and a float, but not an int.
+      const auto set = [field = format.field](config& settings,
+                                              std::variant<seconds, double> time) {
+        settings.*field = std::visit([](auto given) { return seconds(given); }, time);
+      };
+      bound.def_prop_rw(
+          row.name, [field = format.field](const config& settings) { return settings.*field; },
+          set);
+    } else if constexpr (!std::is_same_v<Format, detail::level_format>) {
       bound.def_rw(row.name, format.field);
     }
   });
@@ -180,14 +191,10 @@ void bind(nb::module_& module) {
   bind_enum<backend_kind>(module, "Backend");
   bind_config(module);
   bind_statistics(module);
-  nb::class_<pending_call>(module, "Call")
-      .def("wait", &pending_call::wait)
-      .def("wait_on_stream", &pending_call::wait_on_stream)
-      .def("forget_result", &pending_call::forget_result)
-      .def("gpu", &pending_call::gpu)
-      .def("test", &pending_call::test)
-      .def("is_finished", [](pending_call& call) { return call.wait_for(seconds::zero()); });
-  bind_communicator<package_backend>(module);
+  bind_pending_call(module);
+  bind_submitter(module);
+  bind_group(module);
+  bind_communicator(module);
   module.def("empty_like", empty_like);
   module.def("as_unsigned", as_unsigned);
   module.attr("ANY_RANK") = any_rank;

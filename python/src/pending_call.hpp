@@ -16,6 +16,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -138,7 +139,7 @@ class pending_call {
 
   /// The GIL stays held. No holder of the mutex needs it, or blocks once the call has finished.
   template <class Action>
-  auto use_finished(Action action) {
+  std::invoke_result_t<Action, request&> use_finished(Action action) {
     const std::lock_guard lock(mutex_);
     return std::visit(action, request_);
   }

@@ -97,9 +97,9 @@ class submitter {
                  detail::group_output());
   }
 
-  [[nodiscard]] started sparse_allreduce(nb::handle indices, nb::handle rows,
-                                         std::string_view name, reduce_op op, double prescale,
-                                         double postscale, stream_address stream) const {
+  [[nodiscard]] started sparse_allreduce(nb::handle indices, nb::handle rows, std::string_view name,
+                                         reduce_op op, double prescale, double postscale,
+                                         stream_address stream) const {
     borrowed_tensors held;
     const any_view keys = held.input(indices);
     const any_view values = held.input(rows);

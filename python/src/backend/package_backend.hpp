@@ -13,8 +13,10 @@ namespace hvcore::python {
 /// compiled only once, and not by nvcc.
 class package_backend : public host_backend {
  public:
-  /// Throws usage_error if the library of the selected backend cannot be loaded.
-  package_backend(const detail::backend_selection& selection, gpu_extension gpu);
+  /// Uses `group`, or the launcher's variables if that is null. Throws usage_error if the library
+  /// of the selected backend cannot be loaded.
+  package_backend(const detail::backend_selection& selection, const network_group* group,
+                  gpu_extension gpu);
 
   std::unique_ptr<detail::device> connect_device(const detail::device_context& context) {
     return gpu_.connect(*this, context);

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include <hvcore/backends/any.hpp>
+#include <hvcore/detail/backends/any/choice.hpp>
 #include <hvcore/detail/bootstrap/launcher_environment.hpp>
-#include <hvcore/detail/support/environment.hpp>
 
 namespace hvcore::python {
 namespace {
@@ -23,11 +23,6 @@ constexpr bool mpi_speaks_pmi = detail::speaks_pmi<mpi_backend>;
 #else
 constexpr bool mpi_speaks_pmi = false;
 #endif
-
-bool is_named_by_environment() {
-  const detail::variable wanted("HVCORE_BACKEND");
-  return wanted.is_set() && !wanted.is_one_of("auto");
-}
 
 /// Returns whether a self-contained wheel must expect that the hosts lack the library of `kind`.
 /// The wheel has a Gloo of its own, and the launcher of an MPI shows that this MPI is installed.
@@ -48,10 +43,22 @@ std::vector<backend_kind> built_backends() {
 
 detail::backend_selection select_backend(std::optional<backend_kind> wanted) {
   std::vector<backend_kind> offered = built_backends();
-  if (is_self_contained && !wanted && !is_named_by_environment()) {
+  if (is_self_contained && !wanted && !detail::backend_chooser::is_named_by_environment()) {
     std::erase_if(offered, may_be_missing);
   }
   return detail::select_backend(offered, mpi_speaks_pmi, wanted);
+}
+
+detail::backend_selection select_backend_for_group(std::optional<backend_kind> wanted,
+                                                   bool is_one_host) {
+  if (wanted) {
+    return select_backend(wanted);
+  }
+  std::vector<backend_kind> offered = built_backends();
+  if (is_self_contained && !detail::backend_chooser::is_named_by_environment()) {
+    std::erase(offered, backend_kind::shm_and_ucx);
+  }
+  return {detail::backend_chooser(offered).for_group(is_one_host), true};
 }
 
 }  // namespace hvcore::python

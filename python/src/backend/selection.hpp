@@ -15,4 +15,8 @@ std::vector<backend_kind> built_backends();
 /// not built.
 detail::backend_selection select_backend(std::optional<backend_kind> wanted);
 
+/// Does the same for a group that the program describes, in place of a launcher.
+detail::backend_selection select_backend_for_group(std::optional<backend_kind> wanted,
+                                                   bool is_one_host);
+
 }  // namespace hvcore::python
