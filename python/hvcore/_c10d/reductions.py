@@ -43,7 +43,7 @@ def _reduction(opts: Any, inputs: Sequence[Tensor]) -> tuple[ReduceOp, Sequence[
 
 
 def _in_place(opts: Any, tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any] | None, ReduceOp]:
-    """Returns the inputs, the outputs and the operation of a reduction that overwrites `tensors`."""
+    """Returns the inputs, outputs and operation of a reduction that overwrites `tensors`."""
     op, inputs = _reduction(opts, tensors)
     outputs = [memory(each, is_reduced=True) for each in tensors]
     if inputs is tensors:
