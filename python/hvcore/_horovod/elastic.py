@@ -9,6 +9,9 @@ from .._errors import CollectiveTimeoutError, PeerError
 from .objects import broadcast_object
 from .world import confirm_gpu_work, shrink_world, size, world
 
+before_commit: list[Callable[[], None]] = []
+"""Functions that wait for a framework's collectives, and raise if one has failed."""
+
 
 class HostsUpdatedInterrupt(RuntimeError):
     """Makes `run` call the training function again, without restoring the state.
@@ -55,6 +58,8 @@ class State:
 
         If the job has made calls on GPUs, every rank must call this.
         """
+        for wait in before_commit:
+            wait()
         confirm_gpu_work()
         self.save()
         self.check_host_updates()

@@ -181,7 +181,7 @@ def shutdown() -> None:
     It first waits for the collectives that are still on the GPU, and raises if one has failed.
     """
     try:
-        for comm in _communicators():
+        for comm in communicators():
             raise_unseen_failure(comm)
     finally:
         for each in list(_sets.values()):
@@ -190,14 +190,14 @@ def shutdown() -> None:
             forget()
 
 
-def _communicators() -> list[Communicator]:
+def communicators() -> list[Communicator]:
     """Returns those of the world and of this rank's process sets, in one order on all ranks."""
     return [each._comm for _, each in sorted(_sets.items()) if each._comm is not None]
 
 
 def confirm_gpu_work() -> None:
     """Returns only if the collectives on GPUs have succeeded on all ranks, which all call this."""
-    for comm in filter(uses_gpus, _communicators()):
+    for comm in filter(uses_gpus, communicators()):
         comm.synchronize()
         comm.barrier(name="elastic.confirm")
 
