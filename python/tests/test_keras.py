@@ -10,6 +10,7 @@ CONFIGURATIONS = {
     "keras_2": {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "1"},
     "keras_3_on_tensorflow": {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"},
     "keras_3_on_torch": {"KERAS_BACKEND": "torch", "TF_USE_LEGACY_KERAS": "0"},
+    "keras_3_on_jax": {"KERAS_BACKEND": "jax", "TF_USE_LEGACY_KERAS": "0"},
 }
 
 

@@ -1,4 +1,4 @@
-"""Horovod's interface for Keras 2, and for Keras 3 on TensorFlow or PyTorch.
+"""Horovod's interface for Keras 2, and for Keras 3 on TensorFlow, PyTorch or JAX.
 
 Use it as `import hvcore.keras as hvd`.
 """
@@ -11,6 +11,8 @@ from ._version import BACKEND as _BACKEND
 
 if _BACKEND == "torch" and not TYPE_CHECKING:
     from ..torch import *  # noqa: F403
+elif _BACKEND == "jax" and not TYPE_CHECKING:
+    from ..jax import *  # noqa: F403
 else:
     from ..tensorflow import *  # noqa: F403
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._errors import UsageError
 from ._backend import backend
+from ._version import BACKEND
 
 Step = Callable[[list[Any], list[Any]], Any]
 """Takes gradients, of which some may be None, and their variables."""
@@ -29,6 +30,11 @@ class Accumulator:
 
     def add(self, gradients: list[Any], variables: list[Any], update: Step) -> None:
         """Adds one pass. After the last pass of an update, it calls `update` with the sums."""
+        if BACKEND == "jax" and not backend.is_eager():
+            raise UsageError(
+                "on JAX, fit and stateless_apply have no place for the sums of "
+                "backward_passes_per_step; give the optimizer gradient_accumulation_steps"
+            )
         keys = [backend.key(each) for each in variables]
         self._variables.update(zip(keys, variables, strict=True))
         used = {key for key, each in zip(keys, gradients, strict=True) if each is not None}

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._horovod.ops import Average, Sum
+from .._horovod.ops import Average, Sum, chosen_op
 from ._backend import backend
 
 _TENSORFLOW_ORDER = (
@@ -56,10 +56,9 @@ def allreduce(
     return backend.framework.allreduce(
         backend.to_tensor(value),
         name=name,
-        average=average,
         prescale_factor=prescale_factor,
         postscale_factor=postscale_factor,
-        op=op,
+        op=chosen_op(op, average),
         compression=compression,
         **options,
     )

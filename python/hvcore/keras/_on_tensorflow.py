@@ -1,4 +1,4 @@
-"""What Keras's adapter needs from TensorFlow. `_on_torch` has the same names."""
+"""What Keras's adapter needs from TensorFlow. `_on_torch` and `_on_jax` have the same names."""
 
 from collections.abc import Callable, Hashable
 from typing import Any

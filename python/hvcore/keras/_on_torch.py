@@ -1,8 +1,6 @@
 """What Keras's adapter needs from PyTorch. `_on_tensorflow` has the same names."""
 
-import contextlib
-import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,34 +8,33 @@ import torch
 
 from .. import torch as framework
 from .._errors import UsageError
-from .._horovod.gradient_kinds import Gradients, Kind, agree
-from .._horovod.objects import broadcast_object
 from .._horovod.world import ProcessSet, global_process_set
 from ..torch import Compression
 from ..torch.elastic import run
+from ._plain_variables import (
+    build_before_first_step,
+    check_variables,
+    is_variable,
+    key,
+    new_variable,
+    note_broadcast,
+    outside_graph,
+    scaled,
+    with_zeros_where_others_have_gradients,
+    zeros_like,
+)
 from ._version import keras
 
-__all__ = ["Compression", "framework", "run"]
+__all__ = [
+    "Compression", "build_before_first_step", "framework", "is_variable", "key", "new_variable",
+    "outside_graph", "run", "scaled", "zeros_like",
+]  # fmt: skip
 
-outside_graph = contextlib.nullcontext
 without_autograph = torch.compiler.disable
-key: Callable[[Any], Hashable] = id
 
 
 def is_eager() -> bool:
     return True
-
-
-def is_variable(value: object) -> bool:
-    return isinstance(value, keras.Variable)
-
-
-def new_variable(shape: Any, dtype: Any) -> Any:
-    return keras.Variable(keras.ops.zeros(shape, dtype), dtype=dtype, trainable=False)
-
-
-def zeros_like(variable: Any) -> Any:
-    return keras.ops.zeros(variable.shape, variable.dtype)
 
 
 def to_tensor(value: Any) -> Any:
@@ -61,10 +58,6 @@ def to_numpy(value: Any) -> np.ndarray[Any, Any]:
     return np.array(keras.ops.convert_to_numpy(value) if is_tensor else value)
 
 
-def scaled(gradient: Any, factor: Any) -> Any:
-    return gradient * factor
-
-
 def one_or_nan(gradients: list[Any]) -> float:
     """Returns 1 if all gradients are finite, and otherwise NaN."""
     return 1.0 if all(to_dense(each).isfinite().all() for each in gradients) else np.nan
@@ -72,10 +65,6 @@ def one_or_nan(gradients: list[Any]) -> float:
 
 def cond(condition: Any, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
     (if_true if condition else if_false)()
-
-
-def build_before_first_step(model: Any, then: Callable[[], object]) -> None:
-    """Does nothing, because `fit` builds the model before it calls a callback."""
 
 
 def check_compression(compression: Any) -> None:
@@ -91,15 +80,10 @@ def broadcast_variables(
 ) -> None:
     """Gives Keras variables the values that they have on rank `root_rank`. `inplace` is ignored."""
     variables = list(variables)
-    if not all(map(is_variable, variables)):
-        raise UsageError("expected variables of Keras; for tensors, use broadcast_parameters")
+    check_variables(variables, "broadcast_parameters")
     tensors = [each.value.detach() for each in variables]
     framework.broadcast_parameters(tensors, root_rank, process_set)
-    if process_set is global_process_set:
-        # These numbers let a later reduction tell variables of one name and shape apart.
-        identities = broadcast_object(list(map(id, variables)), root_rank, "keras.identities")
-        for variable, identity in zip(variables, identities, strict=True):
-            variable._hvcore_identity = identity
+    note_broadcast(variables, root_rank, process_set)
 
 
 def reduce_gradients(
@@ -116,20 +100,10 @@ def reduce_gradients(
 
     The results are always dense, because Keras's optimizers for PyTorch need that.
     """
-    identities: list[Any] = [getattr(each, "_hvcore_identity", None) for each in variables]
-    own = Gradients(
-        keys=[_describe(each) for each in variables],
-        kinds=[Kind.NONE if each is None else Kind.DENSE for each in gradients],
-        identities=None if None in identities else identities,
-    )
-    kinds = agree(process_set.communicator(), own, "keras.gradients")
-    present = [
-        zeros_like(variable) if gradient is None else to_dense(gradient)
-        for gradient, variable, kind in zip(gradients, variables, kinds, strict=True)
-        if kind == Kind.DENSE
-    ]
+    gradients = with_zeros_where_others_have_gradients(gradients, variables, process_set)
+    present = [to_dense(each) for each in gradients if each is not None]
     if not present:
-        return list(gradients)
+        return gradients
     reduced = iter(
         framework.grouped_allreduce(
             present,
@@ -141,10 +115,4 @@ def reduce_gradients(
             process_set=process_set,
         )
     )
-    return [next(reduced) if kind == Kind.DENSE else None for kind in kinds]
-
-
-def _describe(variable: Any) -> str:
-    # The numbers in a name depend on what else a rank has built.
-    name = re.sub(r"_?\d+", "", variable.name or "")
-    return f"{name!r} {variable.dtype} {tuple(variable.shape)}"
+    return [None if each is None else next(reduced) for each in gradients]

@@ -45,8 +45,20 @@ def _members(plain: Any, optimizer: Any) -> dict[str, Any]:
             trainable_variables = self._trainable_variables
         return _distribution(self).apply(self, list(grads), list(trainable_variables), step)
 
-    def stateless_apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        raise UsageError("a distributed optimizer has no stateless_apply; use apply")
+    def stateless_apply(
+        self: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        def step(gradients: list[Any], variables: list[Any]) -> Any:
+            return plain.stateless_apply(self, optimizer_variables, gradients, trainable_variables)
+
+        if BACKEND != "jax":
+            raise UsageError("a distributed optimizer has stateless_apply only on JAX; use apply")
+        if not (scales_loss(self) and self.built):
+            return step(grads, trainable_variables)  # Keras calls `apply`, which reduces.
+        # A LossScaleOptimizer does not call its `apply` here.
+        with keras.StatelessScope():
+            variables = list(self._trainable_variables)
+            return _distribution(self).apply(self, list(grads), variables, step)
 
     def build(self: Any, *args: Any, **kwargs: Any) -> Any:
         _distribution(self).note_variables([*args, *kwargs.values()][0])
@@ -102,7 +114,7 @@ def _check(optimizer: Any, settings: Settings) -> None:
             f"optimizer is a {kind.__module__}.{kind.__name__}; expected an optimizer of Keras, "
             "such as keras.optimizers.SGD()"
         )
-    if BACKEND == "torch" and not is_keras_3(optimizer):
+    if BACKEND != "tensorflow" and not is_keras_3(optimizer):
         raise UsageError("this optimizer belongs to Keras 2; set TF_USE_LEGACY_KERAS=1")
     reduce_op(settings.op)
     backend.check_compression(settings.compression)

@@ -8,7 +8,7 @@ from ._backend import backend
 from ._broadcast import shared_variables
 from ._distribution import distribution_of
 from ._variables import build, innermost, is_built, optimizers_of, state_of, weights_of
-from ._version import Callback, Logs
+from ._version import BACKEND, Callback, Logs
 
 __all__ = [
     "CommitStateCallback", "HostsUpdatedInterrupt", "KerasState", "ObjectState", "State",
@@ -46,6 +46,10 @@ class KerasState(ObjectState):
     def save(self) -> None:
         weights = weights_of(self.model)
         variables = [each for each in weights if backend.is_variable(each)]
+        if BACKEND == "jax":
+            # During an epoch, fit holds the values. A step that fails loses them, seeds included.
+            self.model.state_sync()
+            variables += self.model.non_trainable_variables
         for optimizer in self._built_optimizers():
             variables += state_of(optimizer, weights)
         for accumulator in self._accumulators():
@@ -60,7 +64,7 @@ class KerasState(ObjectState):
             for each in accumulator.own_state():  # Some may be younger than the commit.
                 each.assign(backend.zeros_like(each))
         for variable, value in self._saved_variables.values():
-            variable.assign(value)
+            variable.assign(backend.snapshot(value))  # On JAX, the next step frees what it gets.
         super().restore()
 
     def sync(self) -> None:

@@ -15,19 +15,28 @@ import hvcore
 
 IS_KERAS_2 = os.environ.get("TF_USE_LEGACY_KERAS") == "1"
 ON_TORCH = os.environ.get("KERAS_BACKEND") == "torch"
+ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
+ON_TENSORFLOW = not (ON_TORCH or ON_JAX)
 
-if ON_TORCH:
-    sys.modules["tensorflow"] = None  # This makes its import fail.
-    import keras
-    import torch
-
-    import hvcore.keras as hvd
-else:
+if ON_TENSORFLOW:
     import tensorflow as tf
 
     import hvcore.tensorflow.keras as hvd
 
     keras = tf.keras
+else:
+    sys.modules["tensorflow"] = None  # This makes its import fail.
+    import keras
+
+    import hvcore.keras as hvd
+
+if ON_TORCH:
+    import torch
+if ON_JAX:
+    import jax
+    from jax.experimental import sparse
+
+    jax.config.update("jax_disable_most_optimizations", True)  # This saves time in compiling.
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Gradients do not exist", "error:the model's optimizer is not distributed"
@@ -39,7 +48,7 @@ X = np.random.default_rng(0).normal(size=(24, 3)).astype(np.float32)
 Y = X.sum(1, keepdims=True)
 KINDS = [keras.optimizers, *([keras.optimizers.legacy] if IS_KERAS_2 else [])]
 each_kind = pytest.mark.parametrize("optimizers", KINDS, ids=["new", "legacy"][: len(KINDS)])
-MODES = ["eager", *([] if ON_TORCH else ["graph"])]
+MODES = ["eager", *(["graph"] if ON_TENSORFLOW else ["stateless"] if ON_JAX else [])]
 Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
 LossScaleOptimizer = keras.mixed_precision.LossScaleOptimizer
 
@@ -57,7 +66,7 @@ def network(seed, is_built=True):
 
 
 def compiled(model, optimizer, **options):
-    model.compile(optimizer, "mse", jit_compile=False, **options)
+    model.compile(optimizer, "mse", jit_compile=ON_JAX, **options)
     return model
 
 
@@ -74,7 +83,7 @@ def array(value):
 
 def tensor(value):
     value = np.array(value, np.float32)
-    return torch.from_numpy(value) if ON_TORCH else tf.constant(value)
+    return tf.constant(value) if ON_TENSORFLOW else keras.ops.convert_to_tensor(value)
 
 
 def variables(count, value=1.0):
@@ -91,7 +100,17 @@ def stepper(mode, optimizer, weights):
     def step(gradients):
         optimizer.apply_gradients(list(zip(gradients, weights, strict=True)))
 
+    def stateless_step(gradients):
+        state = [weights, optimizer.variables]
+        values = [[each.value for each in group] for group in state]
+        for group, new in zip(state, apply(values[1], gradients, values[0]), strict=True):
+            for variable, value in zip(group, new, strict=True):
+                variable.assign(value)
+
     run = tf.function(step) if mode == "graph" else step
+    if mode == "stateless":
+        optimizer.build(weights)
+        apply, run = jax.jit(optimizer.stateless_apply), stateless_step
     return lambda *values: run([None if v is None else tensor([v] * 3) for v in values])
 
 
@@ -122,7 +141,7 @@ def counted_reductions():
         yield calls
 
 
-@only_if(not ON_TORCH)
+@only_if(ON_TENSORFLOW)
 def test_only_the_root_restores_a_checkpoint_whose_slots_come_late(tmp_path):
     def resumed(optimizer, restores, *callbacks, whole):
         model = compiled(network(0 if restores else 5), optimizer)
@@ -140,6 +159,7 @@ def test_only_the_root_restores_a_checkpoint_whose_slots_come_late(tmp_path):
         assert_allclose(own, wanted, atol=1e-5)
 
 
+@only_if(not ON_JAX)  # It would only take time to compile.
 def test_learning_rates_that_come_apart_are_an_error():
     model = compiled(network(0), hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
 
@@ -176,6 +196,7 @@ def test_fit_save_and_resume(optimizers, tmp_path):
     assert_same(model.weights, whole.weights)
 
 
+@only_if(not ON_JAX)
 def test_a_model_without_call():
     class Trainer(keras.Model):
         def __init__(self, inner, optimizer):
@@ -206,7 +227,7 @@ def test_a_model_without_call():
 
 
 @each_kind
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [each for each in MODES if each != "stateless"])
 def test_each_rank_has_a_gradient_for_another_variable(optimizers, mode):
     *heads, unused = weights = variables(SIZE + 1)
     decay = {"weight_decay": 0.5} if optimizers is keras.optimizers else {}
@@ -235,6 +256,8 @@ def test_sparse_gradients(optimizers, passes):
     optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), backward_passes_per_step=passes)
     if ON_TORCH:
         gradient = torch.sparse_coo_tensor([[RANK]], [6.0], [3], check_invariants=True)
+    elif ON_JAX:
+        gradient = sparse.BCOO((tensor([6]), np.array([[RANK]], np.int32)), shape=(3,))
     else:
         gradient = tf.IndexedSlices(tf.constant([6.0]), tf.constant([RANK]), tf.constant([3]))
     for _ in range(2):
@@ -242,6 +265,33 @@ def test_sparse_gradients(optimizers, passes):
     assert_same([weight], [[1 - 12 / SIZE * (row < SIZE) for row in range(3)]])
 
 
+@only_if(ON_JAX)
+def test_what_a_stateless_step_refuses():
+    for wrap in (lambda optimizer: optimizer, LossScaleOptimizer):
+        sgd = wrap(keras.optimizers.SGD())
+        with pytest.raises(hvcore.UsageError, match="gradient_accumulation_steps"):
+            fit(compiled(network(0), hvd.DistributedOptimizer(sgd, backward_passes_per_step=2)))
+
+    step = stepper("stateless", hvd.DistributedOptimizer(keras.optimizers.SGD()), variables(2))
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        step(*((1, None) if RANK else (None, 1)))
+    with pytest.raises(hvcore.MismatchError, match="'w' float32"):
+        hvd.synchronize()
+
+
+@only_if(ON_JAX)
+def test_gradient_accumulation_steps_in_a_compiled_loop():
+    whole = compiled(network(0), keras.optimizers.Adam(0.01, clipnorm=0.1))
+    fit(whole, whole=True)
+    adam = keras.optimizers.Adam(0.01, clipnorm=0.1, gradient_accumulation_steps=2)
+    model = compiled(network(RANK), hvd.DistributedOptimizer(adam), steps_per_execution=4)
+    with counted_reductions() as calls:
+        fit(model, Broadcast(0), batch=6)
+    assert len(calls) == 4
+    assert_same(model.weights, whole.weights)
+
+
+@only_if(not ON_JAX)
 @each_kind
 def test_backward_passes_per_step_in_fit(optimizers):
     whole = compiled(network(0), optimizers.Adam(0.01, clipnorm=0.1))
@@ -266,7 +316,7 @@ def test_backward_passes_for_different_variables():
     assert_same(weights, [1, 1, 1])
     step(None, 2, None)
     assert_same(weights, [0, -2, 1])
-    if not ON_TORCH:
+    if ON_TENSORFLOW:
         step = stepper("graph", optimizer, weights)
         step(1, None, None)
         with pytest.raises(tf.errors.InvalidArgumentError, match="for the same variables"):
@@ -274,19 +324,21 @@ def test_backward_passes_for_different_variables():
 
 
 @only_if(not IS_KERAS_2)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES[-1:] if ON_JAX else MODES)
 def test_gradient_accumulation_steps(mode):
     def sgd():
         return keras.optimizers.SGD(0.1, 0.9, clipnorm=3.0, gradient_accumulation_steps=3)
 
     wanted, weights = variables(3), variables(3)
-    plain = stepper("eager", sgd(), wanted)
+    plain = stepper(mode if ON_JAX else "eager", sgd(), wanted)
     step = stepper(mode, hvd.DistributedOptimizer(sgd()), weights)
     with counted_reductions() as calls:
         for number in range(6):
             owner = number % SIZE if mode == "eager" else 0
             plain(number + (SIZE - 1) / 2, number, None)
-            step(number + RANK, number * SIZE if owner == RANK else None, None)
+            absent = 0 if mode == "stateless" else None
+            step(number + RANK, number * SIZE if owner == RANK else absent, None)
+        weights = [array(each) for each in weights]  # This waits for JAX.
     assert len(calls) == 2
     assert_same(weights, wanted)
 
@@ -301,7 +353,9 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(optimizers, order):
     weights = variables(2)
     if order == "local":
         optimizer.register_local_var(weights[1])
-    step = stepper(MODES[-1] if order == "distributed first" else "eager", optimizer, weights)
+    # On JAX, a LossScaleOptimizer of Keras works only through stateless_apply.
+    mode = MODES[-1] if order == "distributed first" or ON_JAX else "eager"
+    step = stepper(mode, optimizer, weights)
     step(1, np.inf if RANK == 1 else 1)
     assert_same(weights, [1, 1])
     step(RANK * (1 if IS_KERAS_2 else 2**14), 0)  # Keras 3 unscales in apply, by half of 2**15.
@@ -394,7 +448,7 @@ def test_warm_up_then_a_schedule_and_the_best_checkpoint(tmp_path):
     model = compiled(network(0), optimizer, steps_per_execution=2)
     rates = []
     note = keras.callbacks.LambdaCallback(
-        on_batch_end=lambda batch, logs: rates.append(array(optimizer.learning_rate))
+        on_batch_end=lambda batch, logs: rates.append(array(note.model.optimizer.learning_rate))
     )
     best = hvd.callbacks.BestModelCheckpoint("lr", mode="max", save_weights_only=True)
     with pytest.raises(hvcore.UsageError, match="filepath"):
@@ -458,7 +512,7 @@ def test_collectives_take_the_arguments_of_horovod_and_of_the_first_release():
     assert array(hvd.allreduce(value=np.float64(RANK))) == (SIZE - 1) / 2
     assert array(hvd.allreduce(tensor=1.0, op=hvd.Sum)) == SIZE
     assert array(hvd.allreduce(1.0, False)) == SIZE
-    if not ON_TORCH:
+    if ON_TENSORFLOW:
         assert array(hvd.allreduce(1.0, None, "", "", hvd.Compression.fp16, hvd.Sum)) == SIZE
     assert_array_equal(array(hvd.allgather(value=[RANK], name="name")), range(SIZE))
     assert array(hvd.broadcast(RANK, 1, "name")) == 1
@@ -480,8 +534,8 @@ def test_a_registered_optimizer_is_saved_under_its_name():
 
 def test_what_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("hvcore.keras._backend.BACKEND", "jax")
-        with pytest.raises(hvcore.UsageError, match="runs on jax"):
+        patch.setattr("hvcore.keras._backend.BACKEND", "numpy")
+        with pytest.raises(hvcore.UsageError, match="runs on numpy"):
             hvd.DistributedOptimizer(keras.optimizers.SGD())
     with pytest.raises(hvcore.UsageError, match="expected an optimizer of Keras"):
         hvd.DistributedOptimizer("adam")
@@ -508,9 +562,16 @@ def test_what_is_refused(monkeypatch):
 
 def test_elastic_fit_goes_on_without_a_lost_rank():
     """This comes last, because it shrinks the world. All ranks see the whole batch."""
-    whole = compiled(network(0), keras.optimizers.Adam(0.01))
+
+    def with_seed(model):
+        """On JAX, a step that fails also loses the seeds, which are not weights."""
+        dropout = [keras.layers.Dropout(0.2, seed=1)] if ON_JAX else []
+        return keras.Sequential([keras.Input([3]), *dropout, model])
+
+    whole = compiled(with_seed(network(0)), keras.optimizers.Adam(0.01))
     fit(whole, epochs=3, whole=True)
-    model = compiled(network(RANK), hvd.DistributedOptimizer(keras.optimizers.Adam(0.01)))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(0.01))
+    model = compiled(with_seed(network(RANK)), optimizer)
     state = hvd.elastic.KerasState(model, batch=0, epoch=0)
     resets = []
     state.register_reset_callbacks([lambda: resets.append((state.epoch, state.batch))])
