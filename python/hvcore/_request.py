@@ -41,17 +41,20 @@ class CallsInFlight:
             self.remove(name, call)
 
     def add(self, name: str | None, call: _core.Call) -> Hashable:
-        """Keeps `call`, and returns the key with which to remove it. A message has no `name`."""
-        key = name or call
-        if name is None:
+        """Keeps `call`, and returns the key with which to remove it. A message has no `name`.
+
+        A call that has finished already is not kept, and its key is None.
+        """
+        if name is None and self._messages:
             self._drop_oldest_messages()
-            self._messages[key] = call
-        else:
-            self._by_key[key] = call
-        if len(self._by_key) + len(self._messages) >= self._sweep_at:
-            self._sweep()
         if self._on_gpu:
             self.drop_finished_on_gpu()
+        if call.has_finished:
+            return None
+        key = name or call
+        (self._messages if name is None else self._by_key)[key] = call
+        if len(self._by_key) + len(self._messages) >= self._sweep_at:
+            self._sweep()
         return key
 
     def keep_while_on_gpu(self, call: _core.Call) -> None:
@@ -128,7 +131,7 @@ class Request(Generic[Result]):
     ) -> None:
         self._owner = owner  # The call would fail if its communicator were destroyed.
         self._in_flight = in_flight
-        self._key = None if call.has_finished else in_flight.add(name, call)
+        self._key = in_flight.add(name, call)
         self._call = call
         self._convert: Callable[[Any], Result] | None = convert
         self._producer = producer
