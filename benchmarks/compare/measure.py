@@ -167,6 +167,14 @@ def torch_between_hosts() -> Iterator[Sample]:
         yield sample._replace(case=sample.case._replace(contender="hvcore.torch on shm+gloo"))
 
 
+def torch_backend(ranks: str, launcher: Command, *options: str) -> Iterator[Sample]:
+    script = Path(__file__).with_name("torch_backend.py")
+    with tempfile.TemporaryDirectory() as directory:
+        rows = rows_of(*launcher, PYTHON, script, Path(directory, "store"), *options)
+    for name, work, own, peer, _ in rows:
+        yield Sample(Case(ranks, name, work, TORCH_GLOO, "hvcore"), float(own), float(peer))
+
+
 PARTS: dict[str, Callable[[], Iterator[Sample]]] = {
     "allreduce": allreduce,
     "collectives": collectives,
@@ -175,6 +183,10 @@ PARTS: dict[str, Callable[[], Iterator[Sample]]] = {
     "frameworks": frameworks,
     **{ranks: partial(between_hosts, ranks) for ranks in ("1+1", "2+2", "1+1+1")},
     "torch-hosts": torch_between_hosts,
+    "backend": partial(torch_backend, "2", UNBOUND),
+    "backend-hosts": partial(
+        torch_backend, "1+1", on_hosts("1+1"), "--interface=eth0", "--turns=3"
+    ),
     "slow-link": partial(step_between_hosts, "2+2", "ResNet-50 at 1 Gbit/s", 2, "--rate", "1gbit"),
 }
 

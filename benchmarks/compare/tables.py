@@ -17,6 +17,7 @@ times. [Performance](performance.md) gives the machine and the method, and expla
 A cell is a speed-up: the peer's time divided by hvcore's. It is **bold where the peer wins**. If a
 part was run several times, the cell has the median of the runs, with their range in brackets.
 """
+ASYNC_SUFFIX = ", async_op"
 
 
 class Table(NamedTuple):
@@ -26,6 +27,7 @@ class Table(NamedTuple):
     selects: Callable[[Case], bool] = lambda case: True
     note: str = ""
     shows_own_times: bool = False
+    names_collectives: bool = False  # Each row starts with the name of its collective.
 
 
 def by_contender(case: Case) -> str:
@@ -38,6 +40,15 @@ def is_against(peer: str) -> Callable[[Case], bool]:
 
 def between_hosts(title: str, part: str) -> Table:
     return Table(f"{title}, over Open MPI 4", part, by_contender)
+
+
+def by_mode(case: Case) -> str:
+    return "`async_op`" if case.collective.endswith(ASYNC_SUFFIX) else "Blocking"
+
+
+def torch_backend(where: str, part: str) -> Table:
+    title = f"The backend of torch.distributed {where}, over Gloo"
+    return Table(title, part, by_mode, shows_own_times=True, names_collectives=True)
 
 
 TABLES = [
@@ -89,6 +100,8 @@ TABLES = [
     between_hosts("Two hosts with two ranks each", "2+2"),
     between_hosts("Three hosts with one rank each", "1+1+1"),
     Table("Two hosts with one rank each, over torch.distributed", "torch-hosts", by_contender),
+    torch_backend("on one host", "backend"),
+    torch_backend("between two hosts", "backend-hosts"),
     between_hosts("Two hosts with two ranks each on a slow link", "slow-link")._replace(
         shows_own_times=True
     ),
@@ -113,15 +126,17 @@ def cell(table: Table, figure: Figure) -> str:
     return f"{text} in {duration(figure.microseconds)}" if table.shows_own_times else text
 
 
-def row_label(case: Case) -> str:
+def row_label(table: Table, case: Case) -> str:
     label = figures.size_label(int(case.work)) if case.work.isdigit() else case.work
+    if table.names_collectives:
+        return f"{case.collective.removesuffix(ASYNC_SUFFIX)}, {label}"
     return f"{label}, against one MPI call for all" if case.peer.endswith("one call") else label
 
 
 def lines_of(table: Table, chosen: list[Figure]) -> Iterator[str]:
     rows: dict[str, dict[str, Figure]] = {}
     for figure in chosen:
-        rows.setdefault(row_label(figure.case), {})[table.column(figure.case)] = figure
+        rows.setdefault(row_label(table, figure.case), {})[table.column(figure.case)] = figure
     columns = list(dict.fromkeys(table.column(figure.case) for figure in chosen))
     shows_times = table.column is by_contender  # Otherwise each column has its own peer's time.
     heads = ["Work", *(["Time of the peer"] if shows_times else []), *columns]
