@@ -2,8 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -18,22 +17,27 @@ struct listed_outputs {
   std::vector<any_view> views;
 };
 
+/// Says that a rank of an alltoall sends another number of elements than its receiver expects.
+inline std::string describe_wrong_size(std::size_t sender, std::size_t sent, std::size_t receiver,
+                                       std::size_t expected) {
+  return detail::concat({"ranks disagree about an alltoall: rank ", sender, " sends shape [", sent,
+                         "] to rank ", receiver, ", which expects shape [", expected, "]"});
+}
+
 /// Serves an alltoall into the caller's view. If other numbers of rows arrive than are `expected`,
 /// the view stays untouched, and this rank gets a mismatch_error.
 class checked_alltoall_output final
     : public detail::counting_output<detail::typed_output<std::vector<std::size_t>>> {
  public:
   /// If `expected` is empty, any numbers will do.
-  checked_alltoall_output(any_view view, std::vector<std::size_t> expected, int rank)
+  checked_alltoall_output(any_view view, std::vector<std::size_t> expected, std::size_t rank)
       : view_(std::move(view)), expected_(std::move(expected)), rank_(rank) {}
 
   detail::raw_view allocate(std::size_t /*index*/, element_info /*element*/,
                             const shape& /*extents*/) override {
     for (std::size_t sender = 0; sender < expected_.size(); ++sender) {
       if (rows_.at(sender) != expected_[sender]) {
-        detail::raise<mismatch_error>({"ranks disagree about an alltoall: rank ", sender,
-                                       " sends shape [", rows_[sender], "] to rank ", rank_,
-                                       ", which expects shape [", expected_[sender], "]"});
+        throw mismatch_error(describe_wrong_size(sender, rows_[sender], rank_, expected_[sender]));
       }
     }
     return raw_view_of(view_);
@@ -44,7 +48,7 @@ class checked_alltoall_output final
  private:
   any_view view_;
   std::vector<std::size_t> expected_;
-  int rank_;
+  std::size_t rank_;
 };
 
 /// Serves a sparse allreduce. Its result is the indices and the rows.

@@ -21,10 +21,19 @@
 #include <hvcore/detail/negotiation/descriptor.hpp>
 #include <hvcore/hvcore.hpp>
 
+#include "block_transfer.hpp"
 #include "outputs.hpp"
 #include "pending_call.hpp"
 
 namespace hvcore::python {
+
+/// The collectives that a block_transfer can stand for. It handles one call at a time, so these are
+/// the ones that are never fused.
+enum class list_collective : std::uint8_t {
+  gather = static_cast<std::uint8_t>(detail::collective::gather),
+  scatter = static_cast<std::uint8_t>(detail::collective::scatter),
+  alltoall = static_cast<std::uint8_t>(detail::collective::alltoall),
+};
 
 /// Each call returns a pending_call, which keeps its tensors alive. If an output is None, the call
 /// works in place or allocates.
@@ -173,7 +182,32 @@ class submitter {
       return start(held, call, detail::alltoall_output<void, any_space>());
     }
     return start(held, call,
-                 checked_alltoall_output(held.output(output), std::move(expected), target_->rank));
+                 checked_alltoall_output(held.output(output), std::move(expected), self()));
+  }
+
+  /// Sends `inputs[r]` to each rank r, and receives `outputs[r]` from it. None is an empty block,
+  /// and block_transfer has the other rules. Errors and reports name the call as `stands_for`.
+  [[nodiscard]] started transfer_blocks(const nb::list& inputs, const nb::list& outputs,
+                                        list_collective stands_for, int root,
+                                        bool sizes_agree) const {
+    borrowed_tensors held;
+    any_view model;  // The ranks compare its element type.
+    const auto borrow = [&](const nb::list& tensors) {
+      std::vector<any_view> views;
+      for (const nb::handle each : tensors) {
+        views.push_back(each.is_none() ? any_view() : held.output(each));
+        model = each.is_none() ? model : any_view(nullptr, views.back().element().type, shape{0});
+      }
+      return views;
+    };
+    block_transfer transfer(borrow(inputs), borrow(outputs), sizes_agree);
+    detail::call call{.header = {.kind = static_cast<kind>(stands_for), .root = root},
+                      .inputs = list_of(model),
+                      .run = &block_transfer::run};
+    if (transfer.has_overlap(self())) {
+      call.validation_error = "an output overlaps an input";
+    }
+    return start(held, call, std::move(transfer));
   }
 
   [[nodiscard]] started broadcast_bytes(const nb::bytes& bytes, std::string_view name,
@@ -242,6 +276,8 @@ class submitter {
 
  private:
   explicit submitter(std::shared_ptr<const target> to) : target_(std::move(to)) {}
+
+  [[nodiscard]] std::size_t self() const { return static_cast<std::size_t>(target_->rank); }
 
   static detail::view_list list_of(const any_view& view) {
     return detail::view_list::of<detail::with_kernels::yes>(&view);
@@ -332,6 +368,10 @@ inline void bind_submitter(nb::module_& module) {
   using self = submitter;
   const nb::arg any;
   const auto or_none = nb::arg().none();
+  nb::enum_<list_collective>(module, "ListCollective")
+      .value("GATHER", list_collective::gather)
+      .value("SCATTER", list_collective::scatter)
+      .value("ALLTOALL", list_collective::alltoall);
   nb::class_<self>(module, "Submitter")
       .def("with_options", &self::with)
       .def("allreduce", &self::allreduce, any, or_none, any, any, any, any, any, any)
@@ -344,6 +384,7 @@ inline void bind_submitter(nb::module_& module) {
       .def("gather", &self::gather, any, or_none, any, any, any)
       .def("scatter", &self::scatter, any, or_none, any, any, any, any)
       .def("alltoall", &self::alltoall, any, or_none, any, any, any, any)
+      .def("transfer_blocks", &self::transfer_blocks)
       .def("broadcast_bytes", &self::broadcast_bytes)
       .def("allgather_bytes", &self::allgather_bytes)
       .def("send", &self::send)

@@ -55,7 +55,7 @@ class BackendBase(TorchBackend):
         self._rank: int = group.group_rank
         self._size: int = group.group_size
         self._options = TorchBackend.Options(NAME, group.timeout)
-        self._options.global_ranks_in_group = group.global_ranks_in_group  # type: ignore[attr-defined]
+        self._options.global_ranks_in_group = group.global_ranks_in_group
         timeout = group.timeout or _FOR_EVER
         self._comm = connect(
             group.store, self._rank, self._size, timeout, group.global_ranks_in_group

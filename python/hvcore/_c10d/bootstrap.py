@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .._communicator import Communicator, connect_group, ended_by_ctrl_c
 from .._core import Config
@@ -17,7 +18,7 @@ from .._group import describe_group
 
 
 def connect(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, world_ranks: list[int]
+    store: Store, rank: int, size: int, timeout: timedelta, world_ranks: list[int]
 ) -> Communicator:
     """Returns the group's communicator. `world_ranks` is empty for the default group."""
     config = Config()
@@ -41,7 +42,7 @@ class _StoreAllgather:
     with a random prefix, which rank 0 hands to each rank under a key that this rank has chosen.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._store = store
         self._rank = rank
         self._size = size
@@ -101,11 +102,11 @@ class _StoreAllgather:
         )
 
 
-def _address_of(store: dist.Store) -> str:
+def _address_of(store: Store) -> str:
     """Returns the address of a TCP store's host, or nothing if this rank knows it as loopback."""
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
+    if isinstance(store, TCPStore):
         with suppress(OSError):
             for *_, (address, *_) in socket.getaddrinfo(store.host, None, type=socket.SOCK_STREAM):
                 if not ipaddress.ip_address(address).is_loopback:

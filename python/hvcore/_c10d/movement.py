@@ -4,15 +4,20 @@ The core lets ranks have different numbers of rows, and PyTorch does not. So mos
 tensors, with a summary of their true shapes that the ranks compare.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._calls.base import identity
+from .._core import ListCollective, Submitter
 from .base import BackendBase, collective
-from .tensors import Unpacker, check_count, check_list, flat, memory, only, pack, shape_of, values
+from .tensors import Unpacker, check_count, check_list, flat, memory, only, shape_of, values
 from .work import Work
+
+Blocks = Sequence[Tensor | None]
+"""A tensor for each rank, or None if nothing travels to or from that rank."""
 
 
 def _element_counts(tensor: Tensor, rows: list[int], ranks: int, what: str) -> list[int]:
@@ -45,7 +50,14 @@ class Movement(BackendBase):
 
     @collective
     def allgather(self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        return self._all_gather_into_lists([only(lists)], [only(tensors)], opts)
+        outputs, tensor = only(lists), only(tensors)
+        # The core's allgather sends a tensor to each host only once, but needs a packed output.
+        is_even = len({each.shape for each in outputs}) == 1
+        if not is_even or self._comm.local_size != self._size:
+            return self._all_gather_into_lists([outputs], [tensor], opts)
+        self._check_equal_parts(outputs, tensor)
+        submitter = self._submitter(opts, f"all_gather into {self._size} of {shape_of(outputs[0])}")
+        return self._transfer(submitter, ListCollective.ALLTOALL, [tensor] * self._size, outputs)
 
     @collective
     def allgather_coalesced(
@@ -55,24 +67,28 @@ class Movement(BackendBase):
 
     @collective
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        return self._gather([output], output, tensor, opts, identity)
+        root, target = opts.rootRank, None
+        if self._rank == root:
+            check_count("the output", output, self._size * tensor.numel())
+            target = memory(output)
+        submitter = self._submitter(opts, f"gather_single of {shape_of(tensor)}")
+        return self._work(submitter.gather(values(flat(tensor)), target, "", root, 0), [output])
 
     @collective
     def gather(self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        tensor = only(tensors)
-        if self._rank != opts.rootRank:
-            return self._gather([], tensor, tensor, opts, identity)
-        outputs = self._equal_parts(only(lists), tensor)
-        unpacker = Unpacker(outputs)
-        return self._gather(outputs, unpacker.packed, tensor, opts, unpacker)
+        tensor, root = only(tensors), opts.rootRank
+        outputs = self._list_of_root(lists, tensor, root)
+        inputs = [tensor if rank == root else None for rank in range(self._size)]
+        submitter = self._submitter(opts, f"gather of {shape_of(tensor)}")
+        return self._transfer(submitter, ListCollective.GATHER, inputs, outputs, root)
 
     @collective
-    def scatter(self, outputs: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Work:
-        output, root = only(outputs), opts.rootRank
-        packed = pack(self._equal_parts(only(lists), output)) if self._rank == root else output
+    def scatter(self, tensors: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Work:
+        output, root = only(tensors), opts.rootRank
+        inputs = self._list_of_root(lists, output, root)
+        outputs = [output if rank == root else None for rank in range(self._size)]
         submitter = self._submitter(opts, f"scatter into {shape_of(output)}")
-        call = submitter.scatter(values(packed), memory(output), "", root, [], 0)
-        return self._work(call, outputs)
+        return self._transfer(submitter, ListCollective.SCATTER, inputs, outputs, root)
 
     @collective
     def all_to_all_single(
@@ -88,35 +104,58 @@ class Movement(BackendBase):
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
         for each in (tensors, outputs):
             check_list(each, self._size, tensors[0].dtype)
-        unpacker = Unpacker(outputs)
-        sent = [each.numel() for each in tensors]
-        source, target = values(pack(tensors)), memory(unpacker.packed)
-        call = self._submitter(opts).alltoall(source, target, "", sent, unpacker.counts, 0)
-        return self._work(call, outputs, unpacker)
+        submitter = self._submitter(opts, "all_to_all")
+        return self._transfer(
+            submitter, ListCollective.ALLTOALL, tensors, outputs, sizes_agree=False
+        )
 
-    def _equal_parts(self, parts: list[Tensor], model: Tensor) -> list[Tensor]:
-        """Returns `parts`, after checking that it has a tensor like `model` for each rank."""
+    def _check_equal_parts(self, parts: list[Tensor], model: Tensor) -> None:
         check_list(parts, self._size, model.dtype)
         for rank, each in enumerate(parts):
             check_count(f"tensor {rank} of the list", each, model.numel())
-        return parts
 
-    def _gather(
+    def _list_of_root(self, lists: list[list[Tensor]], model: Tensor, root: int) -> Blocks:
+        """Returns the root's list, which must have a tensor like `model` for each rank."""
+        if not 0 <= root < self._size:
+            raise ValueError(f"the root is {root}, but the ranks are 0 to {self._size - 1}")
+        if self._rank != root:
+            return [None] * self._size
+        self._check_equal_parts(only(lists), model)
+        return lists[0]
+
+    def _transfer(
         self,
-        outputs: list[Tensor],
-        packed: Tensor,
-        tensor: Tensor,
-        opts: Any,
-        finish: Callable[[Any], Any],
+        submitter: Submitter,
+        kind: ListCollective,
+        inputs: Blocks,
+        outputs: Blocks,
+        root: int = 0,
+        sizes_agree: bool = True,
     ) -> Work:
-        """Gathers into `packed`, which only the root uses."""
-        root, target = opts.rootRank, None
-        if self._rank == root:
-            check_count("the output", packed, self._size * tensor.numel())
-            target = memory(packed)
-        submitter = self._submitter(opts, f"gather of {shape_of(tensor)}")
-        call = submitter.gather(values(flat(tensor)), target, "", root, 0)
-        return self._work(call, outputs, finish)
+        """Sends `inputs[r]` to each rank r, and receives `outputs[r]` from it.
+
+        Unless the summary ensures that the `sizes_agree`, each pair of ranks first compares them.
+        """
+        written = [each for each in outputs if each is not None]
+        strided: list[tuple[Tensor, Tensor]] = []  # Each is received in a contiguous tensor first.
+
+        def source(tensor: Tensor | None) -> Any:
+            return None if tensor is None else values(tensor.contiguous())
+
+        def target(tensor: Tensor | None) -> Any:
+            if tensor is not None and not tensor.is_contiguous():
+                strided.append((tensor, tensor.new_empty(tensor.shape)))
+                return memory(strided[-1][1])
+            return None if tensor is None else memory(tensor)
+
+        def copy_strided(_: None) -> None:
+            with torch.inference_mode():
+                for output, received in strided:
+                    output.copy_(received)
+
+        sources, targets = list(map(source, inputs)), list(map(target, outputs))
+        call = submitter.transfer_blocks(sources, targets, kind, root, sizes_agree)
+        return self._work(call, written, copy_strided if strided else identity)
 
     def _all_gather_single(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
         for output, tensor in zip(outputs, tensors, strict=True):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from .._core import Compression, ReduceOp
 from .base import BackendBase, collective
@@ -118,7 +119,7 @@ class Reductions(BackendBase):
 
         def store(result: list[Any]) -> None:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                keys, rows = map(torch.from_dlpack, result)
+                keys, rows = map(from_dlpack, result)
                 indices = torch.stack(torch.unravel_index(keys, extents))
                 sums = torch.sparse_coo_tensor(
                     indices, rows, tensor.shape, is_coalesced=True, check_invariants=False

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch._C import _to_dlpack
 
 _REDUCIBLE = frozenset(
     {torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -32,7 +32,7 @@ def memory(tensor: Tensor, *, is_reduced: bool = False) -> Any:
             raise ValueError(f"this call cannot take a tensor of {tensor.dtype}")
         tensor = tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
     # Programs often pass a scalar on one rank, and a tensor of one element on another.
-    return to_dlpack(tensor if tensor.dim() else tensor.view(1))
+    return _to_dlpack(tensor if tensor.dim() else tensor.view(1))
 
 
 def values(tensor: Tensor, *, is_reduced: bool = False) -> Any:

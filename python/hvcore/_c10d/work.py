@@ -35,14 +35,14 @@ class Work(dist.Work):
             self._request.wait(timeout=timeout or None)  # PyTorch passes zero for no limit.
         except WaitTimeoutError:
             raise
-        except Error:
+        except Exception:
             self._settle()
             raise
         self._settle()
         return True
 
     def is_completed(self) -> bool:
-        with suppress(Error):  # A call that has failed is complete, and wait() raises its error.
+        with suppress(Exception):  # A call that has failed is complete. wait() raises its error.
             if not self._request.test():
                 return False
             self.wait()

@@ -135,6 +135,10 @@ def test_all_gather(run):
     run(dist.all_gather, outputs, expected[RANK].t().contiguous().t())
     same(outputs, expected)
 
+    outputs = [of_rank(r, 70_000) * (r == RANK) for r in RANKS]
+    run(dist.all_gather, outputs, outputs[RANK])
+    same(outputs, [of_rank(r, 70_000) for r in RANKS])
+
     uneven = [torch.zeros(r, 2) for r in RANKS]
     run(dist.all_gather, uneven, of_rank(RANK, RANK, 2))
     same(uneven, [of_rank(r, r, 2) for r in RANKS])
@@ -187,6 +191,10 @@ def test_all_to_all(run):
 
     sent, expected = [part(RANK, r) for r in RANKS], [part(r, RANK) for r in RANKS]
     outputs = [strided(*each.shape) for each in expected]
+    run(dist.all_to_all, outputs, sent)
+    same(outputs, expected)
+
+    outputs = [torch.zeros_like(each) for each in expected]
     run(dist.all_to_all, outputs, sent)
     same(outputs, expected)
 
@@ -285,6 +293,20 @@ def test_a_mismatch_names_the_call_the_shapes_and_the_ranks(call, message):
     rows = SIZE if message == "reducescatter" else 1
     for part in (f"[{3 * rows}]", f"[{4 * rows}]", "rank 0"):
         assert part in str(caught.value)
+    check_group_works()
+
+
+def test_all_to_all_fails_only_for_the_pair_that_disagrees():
+    outputs = [torch.zeros(3 if (RANK, r) == (0, 1) else 4) for r in RANKS]
+    work = dist.all_to_all(outputs, list(torch.ones(SIZE, 4)), async_op=True)
+    if RANK < 2:
+        message = r"rank 1 sends shape \[4\] to rank 0, which expects shape \[3\]"
+        with pytest.raises(hvcore.MismatchError, match=message):
+            work.wait()
+    else:
+        same(work.result(), list(torch.ones(SIZE, 4)))
+    with pytest.raises(hvcore.UsageError, match="an output overlaps an input"):
+        dist.all_to_all(outputs, outputs)
     check_group_works()
 
 
