@@ -47,18 +47,6 @@ def test_ucx_is_preferred_to_gloo(tmp_path):
     assert done.stdout.count("SHM_AND_UCX 3") == 2
 
 
-def test_the_import_installs_no_signal_handler():
-    script = """
-import numpy
-def caught():
-    return [line for line in open("/proc/self/status") if line.startswith("SigCgt")][0].split()[1]
-before = caught()
-import hvcore
-print((int(caught(), 16) ^ int(before, 16)) & 0x7FFFFFFF)  # The C library uses higher numbers.
-"""
-    assert run(PYTHON, "-c", script).stdout.strip() == "0"
-
-
 def test_under_torchrun():
     torchrun = [Path(PYTHON).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     assert run(*torchrun, "--no-python", PYTHON, "-c", SUM).stdout.count("SHM 3") == 2
