@@ -1,7 +1,5 @@
 // The plugin hvcore._mpi, which holds mpi_backend.
 
-#include "plugin.hpp"
-
 #include <dlfcn.h>
 
 #include <memory>
@@ -12,6 +10,7 @@
 #include <hvcore/detail/os/library.hpp>
 
 #include "../backend/mpi_plugin_backend.hpp"
+#include "plugin.hpp"
 
 namespace hvcore::python {
 namespace {
@@ -41,12 +40,15 @@ std::unique_ptr<detail::transport> erase(mpi_backend made) {
   return std::make_unique<detail::nested_transport_for<mpi_backend>>(std::move(made));
 }
 
-constexpr mpi_table table{
-    .make = [] { return erase(mpi_backend()); },
-    .split = [](detail::transport& parent, std::span<const int> members) {
-      auto& own = static_cast<detail::transport_for<mpi_backend>&>(parent);  // NOLINT(*-downcast)
-      return erase(own.wrapped().split(members));
-    }};
+std::unique_ptr<detail::transport> make() {
+  return erase(mpi_backend());
+}
+
+std::unique_ptr<detail::transport> split(detail::transport& parent, std::span<const int> members) {
+  return erase(static_cast<detail::transport_for<mpi_backend>&>(parent).wrapped().split(members));
+}
+
+constexpr mpi_table table{&make, &split};
 
 }  // namespace
 }  // namespace hvcore::python

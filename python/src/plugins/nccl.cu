@@ -1,8 +1,6 @@
 // The plugin hvcore._nccl, which holds all that needs CUDA or NCCL. Its attribute nccl_version is
 // the version of the NCCL that is loaded.
 
-#include "plugin.hpp"
-
 #include <memory>
 #include <optional>
 
@@ -10,6 +8,7 @@
 #include <hvcore/detail/backends/nccl/automatic_ops.hpp>
 
 #include "../backend/gpu_extension.hpp"
+#include "plugin.hpp"
 
 namespace hvcore::python {
 namespace {

@@ -1,7 +1,5 @@
 // The plugin hvcore._ucx, whose table describes UCX's data plane.
 
-#include "plugin.hpp"
-
 #include <ucs/debug/debug.h>
 
 #include <csignal>
@@ -10,6 +8,8 @@
 #include <hvcore/detail/backends/ucx/data_plane.hpp>
 #include <hvcore/detail/os/library.hpp>
 #include <hvcore/detail/support/environment.hpp>
+
+#include "plugin.hpp"
 
 namespace hvcore::python {
 namespace {

@@ -35,4 +35,9 @@ with hvcore.Communicator() as comm:
     for allreduce in [dist.all_reduce, comm.allreduce] * 2:
         check(allreduce)
 dist.destroy_process_group()
+
+# PyTorch finds this backend through the wheel's entry point.
+dist.init_process_group("hvcore", "tcp://10.0.0.1:29501", rank=rank, world_size=2)
+check(dist.all_reduce)
+dist.destroy_process_group()
 print("checked")
