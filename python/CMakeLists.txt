@@ -56,7 +56,7 @@ else()
 endif()
 
 # The core is compiled once, and without any component. Each module keeps the sections that it uses.
-# As one file, it takes less processor time.
+# As one file, it parses the headers only once.
 hvcore_add_compiled_unit(network_backend hvcore::hvcore)
 target_compile_options(hvcore_compiled PRIVATE -ffunction-sections -fdata-sections)
 set_target_properties(hvcore_compiled PROPERTIES UNITY_BUILD ON)

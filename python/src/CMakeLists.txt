@@ -11,8 +11,8 @@ endfunction()
 if(has_nccl)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # nvcc compiles the whole file again for each virtual architecture, so there is only one. A newer
-    # one would add only an instruction that rounds to bfloat16, to kernels that are bound by memory.
+    # nvcc compiles the whole file again for each virtual architecture, so there is only one. The
+    # kernels are bound by memory, and a newer one would only round to bfloat16 in hardware.
     set(CMAKE_CUDA_ARCHITECTURES OFF)
     set(architectures --generate-code=arch=compute_75,code=[sm_75,sm_80,sm_90,compute_75])
   endif()
