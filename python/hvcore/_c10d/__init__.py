@@ -5,6 +5,7 @@ from .._errors import UsageError
 NAME = "hvcore"
 
 OLDEST_TORCH = (2, 16)
+"""Versions 2.14 and 2.15 take a Python backend too, but never see its Work complete in a poll."""
 
 
 def register() -> None:
