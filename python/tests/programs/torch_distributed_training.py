@@ -134,7 +134,10 @@ def ddp_with_unused_parameters():
 
 
 def ddp_with_power_sgd():
-    """The compression is linear, so it gives the same result on the whole batch in one process."""
+    """The compression is linear, so it gives the same result on the whole batch in one process.
+
+    The model fits in one bucket. With several, the hook's calls have no fixed order on CPUs.
+    """
 
     def compressing(group):
         model = DistributedDataParallel(new_model(), process_group=group)
