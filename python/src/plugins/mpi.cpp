@@ -40,13 +40,15 @@ std::unique_ptr<detail::transport> erase(mpi_backend made) {
   return std::make_unique<detail::nested_transport_for<mpi_backend>>(std::move(made));
 }
 
-constexpr mpi_table table{.make = [] { return erase(mpi_backend()); },
-                          .split =
-                              [](detail::transport& parent, std::span<const int> members) {
-                                auto& own = static_cast<detail::transport_for<mpi_backend>&>(
-                                    parent);  // NOLINT(*-downcast)
-                                return erase(own.wrapped().split(members));
-                              }};
+std::unique_ptr<detail::transport> make() {
+  return erase(mpi_backend());
+}
+
+std::unique_ptr<detail::transport> split(detail::transport& parent, std::span<const int> members) {
+  return erase(static_cast<detail::transport_for<mpi_backend>&>(parent).wrapped().split(members));
+}
+
+constexpr mpi_table table{&make, &split};
 
 }  // namespace
 }  // namespace hvcore::python
