@@ -1,5 +1,6 @@
 """The class that torch.distributed instantiates for each process group."""
 
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +41,8 @@ class Backend(Reductions, Movement):
 
     def monitored_barrier(self, opts: Any, _wait_all_ranks: bool = False) -> None:
         """Is a barrier that blocks. Its timeout always names all the ranks that are missing."""
+        if not opts.timeout:  # Only here does PyTorch take zero for a limit.
+            opts.timeout = timedelta(milliseconds=1)
         self.barrier(opts).wait()
 
     def _message_work(self, call: Call, tensors: list[Tensor]) -> Work:

@@ -1,6 +1,7 @@
 """The Work objects that stand for a process group's calls in progress."""
 
 import logging
+import sys
 import threading
 from contextlib import suppress
 from datetime import timedelta
@@ -16,6 +17,14 @@ from .._request import Request
 
 _future_lock = threading.Lock()
 """It guards the two futures of every Work. It is held only briefly."""
+
+_CHAINING_HOOKS = frozenset(
+    f"torch.distributed.algorithms.ddp_comm_hooks.{name}"
+    for name in ("powerSGD_hook", "quantization_hooks")
+)
+"""These hooks of DDP start collectives from callbacks, while the backward pass starts others. They
+rely on NCCL's futures, which are complete at once, so that all calls come from one thread in one
+order. They therefore get complete futures here too."""
 
 
 class Work(dist.Work):
@@ -68,7 +77,11 @@ class Work(dist.Work):
             # Future.set_exception() would store the error as a value, which C++ does not raise.
             self._promise = torch.futures.Future()
             future = self._future = self._promise.then(outcome)
-        if self.is_completed():
+        caller = sys._getframe().f_back
+        if caller is not None and caller.f_globals.get("__name__") in _CHAINING_HOOKS:
+            with suppress(Error):  # The future has the error.
+                self.wait()
+        elif self.is_completed():
             self._settle()
         else:
             request.add_done_callback(lambda _: self._settle())

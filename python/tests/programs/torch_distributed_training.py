@@ -136,11 +136,11 @@ def ddp_with_unused_parameters():
 def ddp_with_power_sgd():
     """The compression is linear, so it gives the same result on the whole batch in one process.
 
-    The model fits in one bucket. With several, the hook's calls have no fixed order on CPUs.
+    The model has several buckets, whose callbacks must start their calls in one order.
     """
 
     def compressing(group):
-        model = DistributedDataParallel(new_model(), process_group=group)
+        model = DistributedDataParallel(new_model(), process_group=group, bucket_cap_mb=1e-4)
         state = PowerSGDState(group, matrix_approximation_rank=2, start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook)
         return model
