@@ -27,6 +27,9 @@ int run_program(int argc, char** argv, Body body) try {
     run_rank(hvcore::communicator<hvcore::any_backend>());
   }
   return 0;
+} catch (const hvcore::left_job& reason) {
+  std::printf("fashion_mnist: %s\n", reason.what());
+  return 0;
 } catch (const std::exception& problem) {
   std::fprintf(stderr, "fashion_mnist: %s\n", problem.what());
   return 1;

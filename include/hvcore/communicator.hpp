@@ -73,7 +73,7 @@ class communicator {
   /// Connects to the other ranks through a backend that the caller has constructed.
   explicit communicator(Backend chosen, const config& settings = {})
       : communicator(std::move(chosen), settings, {}) {
-    if (!settings.timeline.empty()) {
+    if (!settings.timeline.empty() && !is_newcomer()) {
       start_timeline(settings.timeline);
     }
   }
@@ -118,11 +118,16 @@ class communicator {
   [[nodiscard]] int cross_size() const { return group().place.cross_size; }
 
   /// If split(), subgroup() or shrink() made this communicator, returns the number that each rank
-  /// had in the parent. The list leaves out replacement ranks. On a replacement rank, it is empty.
+  /// had in the parent. The list leaves out replacements and newcomers. On those, it is empty.
   [[nodiscard]] std::span<const int> parent_ranks() const { return group().origin.parent_ranks; }
 
-  /// Whether this is the first communicator of a process that spawn() started for a lost rank.
+  /// Whether this process has come to a job that was already running, as a newcomer or because
+  /// spawn() started it for a lost rank. It is true up to the first communicator of the whole job.
   [[nodiscard]] bool is_replacement() const { return group().origin.is_replacement; }
+
+  /// Whether this process has yet to be admitted to its job, which run_elastic() sees to. Until
+  /// then, its rank and size are those that the launcher expects, and calls throw usage_error.
+  [[nodiscard]] bool is_newcomer() const { return group().is_newcomer; }
 
   /// Returns the CUDA device that this rank's GPU tensors must be on.
   [[nodiscard]] int device() const
@@ -851,17 +856,13 @@ class communicator {
     }
     detail::engine_api::end_for_recovery(engine());
     communicator next = regroup(options);
-    if (static_cast<std::size_t>(next.size()) > next.parent_ranks().size()) {
-      try {
-        detail::engine_api::admit_replacements(next.engine());
-      } catch (const error&) {  // NOLINT(bugprone-empty-catch): the next call throws the same.
-      }
-    }
+    next.confirm_new_ranks();
     return next;
   }
 
  private:
   friend class detail::replacement_rank;
+  friend class detail::resizer<Backend>;
   friend struct detail::binding_access;
   friend struct detail::test_access;
 
@@ -949,15 +950,30 @@ class communicator {
   HVCORE_OUT_OF_LINE communicator regroup(const shrink_options& options)
     requires shrinking_backend<Backend>
   {
-    const auto connect = [&](Backend next, std::vector<int> members) {
-      detail::group_origin origin =
-          detail::engine_api::origin_of_child(engine(), std::move(members), false);
-      if (std::vector<int> all = detail::launcher_indices<Backend>::of(next); !all.empty()) {
-        origin.root_ranks = std::move(all);
-      }
-      return communicator(std::move(next), settings(), std::move(origin));
-    };
+    const auto connect = [&](const std::vector<int>& ranks) { return connect_survivors(ranks); };
     return detail::regroup_survivors(transport().wrapped(), options, watchdog(settings()), connect);
+  }
+
+  /// Connects the ranks of the last decision in a recovery, whose old numbers are `members`.
+  communicator connect_survivors(const std::vector<int>& members)
+    requires shrinking_backend<Backend>
+  {
+    Backend next = transport().wrapped().regroup(watchdog(settings()));
+    detail::group_origin origin = detail::engine_api::origin_of_child(engine(), members, false);
+    if (std::vector<int> all = detail::launcher_indices<Backend>::of(next); !all.empty()) {
+      origin.root_ranks = std::move(all);
+    }
+    return communicator(std::move(next), settings(), std::move(origin));
+  }
+
+  /// Tells any ranks that had no vote on this communicator that the others have kept it.
+  void confirm_new_ranks() {
+    if (static_cast<std::size_t>(size()) > parent_ranks().size()) {
+      try {
+        detail::engine_api::admit_replacements(engine());
+      } catch (const error&) {  // NOLINT(bugprone-empty-catch): the next call throws the same.
+      }
+    }
   }
 
   std::shared_ptr<detail::engine> engine_;

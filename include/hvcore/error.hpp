@@ -61,6 +61,13 @@ class __attribute__((visibility("default"))) resource_error : public backend_err
   using backend_error::backend_error;
 };
 
+/// This process is no longer part of its job, and nothing has failed: it was asked to leave, or it
+/// is a newcomer whose job has finished. A program should end with status 0.
+class __attribute__((visibility("default"))) left_job : public error {
+ public:
+  using error::error;
+};
+
 /// An error as a value, which can be stored, sent to another rank and thrown many times.
 struct failure {
   enum class category : std::uint8_t { usage, mismatch, timeout, peer, backend, resource };

@@ -64,6 +64,7 @@ class ucx_backend;
 class oneccl_backend;
 
 class elastic_state;
+class membership;
 class metric_averages;
 class sampler;
 

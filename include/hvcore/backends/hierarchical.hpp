@@ -12,6 +12,7 @@
 #include <hvcore/backends/shm.hpp>
 #include <hvcore/communicator.hpp>
 #include <hvcore/detail/backends/hierarchical/two_level_transport.hpp>
+#include <hvcore/detail/recovery/resizable_group.hpp>
 #include <hvcore/detail/transport/forwarding_backend.hpp>
 
 namespace hvcore {
@@ -89,6 +90,12 @@ class hierarchical_backend : public detail::forwarding_backend {
     requires shrinking_backend<Cross>
   {
     return hierarchical_backend(cross_level().wrapped().regroup(watch), options_);
+  }
+
+  detail::resizable_group* resizable()
+    requires detail::resizable_backend<Cross>
+  {
+    return cross_level().wrapped().resizable();
   }
 
  private:

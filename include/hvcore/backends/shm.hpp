@@ -8,6 +8,7 @@
 
 #include <hvcore/backend.hpp>
 #include <hvcore/detail/bootstrap/shm_group.hpp>
+#include <hvcore/detail/recovery/resizable_group.hpp>
 #include <hvcore/detail/recovery/spare_rank_source.hpp>
 #include <hvcore/detail/support/function_ref.hpp>
 #include <hvcore/detail/transport/transport.hpp>
@@ -118,6 +119,9 @@ class shm_backend {
 
   /// Returns a backend for the survivors of the last agree(), followed by any replacements.
   shm_backend regroup(const watchdog& watch);
+
+  /// This function is for `membership`. It returns null if spawn() replaces lost ranks.
+  detail::resizable_group* resizable();
 
  private:
   friend struct detail::launcher_indices<shm_backend>;

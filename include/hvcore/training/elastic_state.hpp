@@ -101,8 +101,10 @@ class elastic_state {
   /// Copies all tracked variables. Rank 0 also writes the copy to disk, as the options say. If that
   /// fails it throws resource_error, but keeps the copy in memory.
   ///
-  /// It does not communicate, except inside run_elastic() on a GPU backend that can shrink. There
-  /// it first waits until the collectives of all ranks have succeeded on their GPUs.
+  /// It does not communicate, except in two cases inside run_elastic(). On a GPU backend that can
+  /// shrink, it first waits until the collectives of all ranks have succeeded on their GPUs. If
+  /// HVCORE_GROWTH is set, it ends with a collective, and leaves the training function by an
+  /// exception if the job has to resize.
   void commit();
 
   /// Writes the last commit to disk if `disk_interval` has held it back. Only rank 0 writes, and
@@ -130,28 +132,27 @@ class elastic_state {
       throw resource_error(problem);
     }
 
-    // A rank reports the number of its commit plus one, and the commit's size. Both are 0 for none.
-    using summary = std::array<std::uint64_t, 2>;
-    const summary own = kept_ ? summary{kept_->number + 1, kept_->entries.size()} : summary{};
-    const auto all = comm.allgather(tensor_view(own.data(), {1, 2}), {.name = "hvcore.sync.count"});
+    // A rank reports the number of its commit plus one, the commit's size, and whether it has just
+    // resized. All are 0 if it has no commit.
+    using summary = std::array<std::uint64_t, 3>;
+    const std::uint64_t has_resized = std::exchange(has_resized_, false) ? 1 : 0;
+    const summary own =
+        kept_ ? summary{kept_->number + 1, kept_->entries.size(), has_resized} : summary{};
+    const auto all = comm.allgather(tensor_view(own.data(), {1, 3}), {.name = "hvcore.sync.count"});
     const auto summary_of = [&](int rank) {
       return all.data() + own.size() * static_cast<std::size_t>(rank);
     };
     int root = 0;
-    for (int rank = 1; rank < comm.size(); ++rank) {
+    bool all_have_it = true;
+    for (int rank = 0; rank < comm.size(); ++rank) {
       root = summary_of(rank)[0] > summary_of(root)[0] ? rank : root;
+      all_have_it = all_have_it && summary_of(rank)[0] == own[0] && summary_of(rank)[2] != 0;
     }
-    detail::commit shared{summary_of(root)[0] - 1,
-                          comm.rank() == root && kept_ ? kept_->entries : ""};
-    shared.entries.resize(summary_of(root)[1]);
-    comm.broadcast(tensor_view(shared.entries), {.name = "hvcore.sync.state", .root = root});
-
-    // All ranks must throw together. If one threw alone, the others would treat it as lost and go
-    // on without it.
-    detail::raise_first_problem<usage_error>(
-        comm.allgather_bytes(find_misfit(shared, comm.rank()), {.name = "hvcore.sync.fit"}));
-    apply(shared);
-    kept_ = std::move(shared);
+    if (all_have_it) {
+      restore();
+    } else {
+      take_commit_of(root, summary_of(root)[0] - 1, summary_of(root)[1], comm);
+    }
     has_synced_ = true;
     is_writer_ = comm.rank() == 0 && !options_.directory.empty();
   }
@@ -169,7 +170,30 @@ class elastic_state {
 
   using values_by_name = std::map<std::string_view, std::string_view>;
 
+  /// Gives every rank the commit of `root`, which has that `number` and `size`, and restores it.
+  template <class Backend>
+  void take_commit_of(int root, std::uint64_t number, std::size_t size,
+                      communicator<Backend>& comm) {
+    detail::commit shared{number, comm.rank() == root && kept_ ? kept_->entries : ""};
+    shared.entries.resize(size);
+    comm.broadcast(tensor_view(shared.entries), {.name = "hvcore.sync.state", .root = root});
+
+    // All ranks must throw together. If one threw alone, the others would treat it as lost and go
+    // on without it.
+    detail::raise_first_problem<usage_error>(
+        comm.allgather_bytes(find_misfit(shared, comm.rank()), {.name = "hvcore.sync.fit"}));
+    apply(shared);
+    kept_ = std::move(shared);
+  }
+
   void add(const std::string& name, entry added);
+
+  /// Returns a line with the name and the size of each tracked variable.
+  [[nodiscard]] std::string describe() const;
+
+  /// Returns the last commit for a newcomer, which passes it to import_commit().
+  [[nodiscard]] std::string export_commit() const;
+  void import_commit(std::string bytes);
 
   /// Makes sure that this rank has a commit to start the job from, preferably the newest on disk.
   /// Returns an error message, or an empty string if it succeeded.
@@ -191,8 +215,10 @@ class elastic_state {
   commit_options options_;
   std::map<std::string, entry, std::less<>> entries_;
   std::function<void()> confirm_results_;  // If it is set, it throws unless a commit is safe.
+  std::function<void()> after_commit_;     // If it is set, it throws if the job has to resize.
   std::optional<detail::commit> kept_;
   bool has_synced_ = false;
+  bool has_resized_ = false;  // A resize has left all ranks with the kept commit.
   bool is_writer_ = false;
   std::uint64_t on_disk_ = 0;  // The number of the last commit that this rank read or wrote.
   std::optional<std::chrono::steady_clock::time_point> written_at_;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <string>
 
+#include <hvcore/detail/bootstrap/growth_environment.hpp>
 #include <hvcore/detail/bootstrap/launchers.hpp>
 #include <hvcore/detail/bootstrap/slurm_task.hpp>
 #include <hvcore/detail/support/environment.hpp>
@@ -164,6 +165,9 @@ class launcher_reader {
 [[gnu::cold]] inline launch launch_from_environment(bool mpi_has_one_rank = false) {
   if (launch_of_this_thread != nullptr) {
     return *launch_of_this_thread;
+  }
+  if (is_newcomer_process()) {
+    return {};  // It meets the other ranks later, and the engine lets it make no call until then.
   }
   const launcher_variables* row = known_launchers.begin();
   while (row != known_launchers.end() && !launcher_reader(*row).is_complete()) {

@@ -38,15 +38,24 @@ class tcp_rendezvous {
   using connect_function =
       function_ref<void(const address_table&, bootstrap_listener&, function_ref<void()>)>;
 
-  /// All arguments must outlive this object.
-  tcp_rendezvous(const network_group& group, const root_location& root, const watchdog& watch)
-      : group_(group), watch_(watch), store_(group, root), star_(group.rank, group.size, watch) {}
+  /// `check_health` runs during every wait, and should throw to abandon it. All arguments must
+  /// outlive this object.
+  tcp_rendezvous(const network_group& group, const root_location& root, const watchdog& watch,
+                 function_ref<void()> check_health)
+      : group_(group),
+        watch_(watch),
+        check_health_(check_health),
+        store_(group, root),
+        star_(group.rank, group.size, watch) {}
 
   /// Runs the rendezvous, and returns once `connect` has returned on all ranks.
   void run(connect_function connect) {
     try {
       const address_table table = group_.rank == 0 ? distribute_table() : receive_table();
-      connect(table, own_listener_, [&] { star_.poll(); });
+      connect(table, own_listener_, [&] {
+        star_.poll();
+        check_health_();
+      });
       if (group_.rank == 0) {
         wait_for(connected_step);
         star_.send_to_peers(message_tag::go);
@@ -200,11 +209,13 @@ class tcp_rendezvous {
       }
       root_listener_.list_sockets(sockets);
       star_.sleep(sockets, pause);
+      check_health_();
     });
   }
 
   const network_group& group_;
   const watchdog& watch_;
+  function_ref<void()> check_health_;
   job_secret secret_;
   rendezvous_store store_;
   star_rendezvous<tcp_channel> star_;

@@ -35,6 +35,7 @@ enum class oob_tag : char {
   decision = 'd',          ///< The outcome of such a round, as the sender sees it.
   excluded = 'x',          ///< The survivors go on without the receiver.
   moved = 'm',             ///< The sender goes on in another group, and will close this connection.
+  retired = 'r',           ///< The sender will never vote, and goes on in no other group.
 };
 
 /// One TCP connection to every other rank, which is idle while all is well.
@@ -51,6 +52,7 @@ class oob_connections {
       : rank_(group.rank),
         token_(group.token),
         address_(group.address_of(group.rank).with_port(0)),
+        root_address_(group.address_of(0)),
         peers_(group.addresses.size()) {
     const bootstrap::tcp_hello hello{.key = token_, .rank = rank_, .size = size()};
     for (int rank = 0; rank < rank_; ++rank) {
@@ -72,6 +74,9 @@ class oob_connections {
 
   /// Returns the address at which the other ranks can reach this one. Its port is 0.
   [[nodiscard]] const ip_address& address() const { return address_; }
+
+  /// Returns the address at which rank 0 listened while the group connected.
+  [[nodiscard]] const ip_address& root_address() const { return root_address_; }
 
   /// Returns, in order, the other ranks for which `predicate(rank)` is true.
   template <class Predicate>
@@ -159,8 +164,27 @@ class oob_connections {
   /// Returns whether `rank` has the same IP address as this one.
   [[nodiscard]] bool is_on_this_host(int rank) const { return at(rank).is_on_this_host; }
 
-  /// Returns whether the connection to `rank` has ended, for whatever reason.
-  [[nodiscard]] bool has_ended(int rank) const { return at(rank).connection.has_ended(); }
+  /// Returns whether the connection to `rank` has ended for whatever reason, or that rank has
+  /// retired.
+  [[nodiscard]] bool has_ended(int rank) const {
+    return at(rank).connection.has_ended() || at(rank).has_retired;
+  }
+
+  /// Tells the other ranks to count this one as dead. It waits briefly until their hosts have the
+  /// message, because closing a connection with unread input discards its output.
+  void retire() {
+    for (const int rank : other_ranks()) {
+      send(rank, oob_tag::retired, {});
+    }
+    const auto is_pending = [&](int rank) {
+      const tcp_connection& connection = at(rank).connection;
+      return !has_ended(rank) && (connection.has_unsent() || connection.has_unacknowledged());
+    };
+    const clock::time_point start = clock::now();
+    while (!ranks_where(is_pending).empty() && clock::now() - start < shutdown_grace) {
+      sleep(seconds(0.005));
+    }
+  }
 
   /// Tells the other ranks that the end of this rank's connections will not mean its death. A rank
   /// must call this before it takes any step in another group.
@@ -170,13 +194,13 @@ class oob_connections {
     }
   }
 
-  /// Returns whether it is certain that `rank` has died, and has not helped other ranks to go on
-  /// without this one. A reset from another host does not prove that: the rank may have closed the
-  /// connection while the network was cut, so that its last messages never arrived.
+  /// Returns whether it is certain that `rank` has died or retired, and has not helped other ranks
+  /// to go on without this one. A reset from another host does not prove that: the rank may have
+  /// closed the connection while the network was cut, so that its last messages never arrived.
   [[nodiscard]] bool is_known_gone(int rank) const {
     const peer& other = at(rank);
     return peek(rank, oob_tag::moved) == nullptr && peek(rank, oob_tag::excluded) == nullptr &&
-           (other.connection.was_closed() ||
+           (other.has_retired || other.connection.was_closed() ||
             (other.connection.was_reset() && other.is_on_this_host));
   }
 
@@ -206,6 +230,7 @@ class oob_connections {
     tcp_connection connection;
     std::deque<message> inbox;
     bool has_sent_close = false;
+    bool has_retired = false;
     bool is_on_this_host = false;
   };
 
@@ -268,6 +293,8 @@ class oob_connections {
         status_messages_.emplace_back(rank, std::move(body));
       } else if (tag == oob_tag::close) {
         sender.has_sent_close = true;
+      } else if (tag == oob_tag::retired) {
+        sender.has_retired = true;
       } else {
         sender.inbox.push_back({tag, std::move(body)});
       }
@@ -283,6 +310,7 @@ class oob_connections {
   int rank_;
   std::uint64_t token_;
   ip_address address_;
+  ip_address root_address_;
   std::vector<peer> peers_;  // Indexed by rank.
   std::deque<std::pair<int, std::string>> status_messages_;
   poller poller_;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include <hvcore/backend.hpp>
+#include <hvcore/detail/bootstrap/growth_environment.hpp>
 #include <hvcore/detail/engine/diagnostics/trace_file.hpp>
 #include <hvcore/detail/engine/world_names.hpp>
 #include <hvcore/detail/interface/group_info.hpp>
@@ -25,7 +26,7 @@ class connection {
   [[gnu::cold]] connection(std::unique_ptr<transport> backend, const config& settings,
                            group_origin origin)
       : group_{settings, std::move(origin)},
-        watch_(group_.settings),
+        watch_(make_watchdog(group_)),
         backend_(std::move(backend)),
         properties_(backend_->connect(context_)),
         transport_(backend_->innermost()),
@@ -54,6 +55,18 @@ class connection {
   [[gnu::cold]] void connect_device(device_owner& owner) {
     gpu_ = backend_->connect_device({context_, properties_, transport_, &owner});
     group_.gpu = gpu_.get();
+  }
+
+  /// Returns whether this is the group of one that a newcomer has until its job admits it.
+  [[nodiscard, gnu::cold]] bool awaits_admission() const {
+    return group_.place.size == 1 && group_.origin.root_ranks.empty() && is_newcomer_process();
+  }
+
+  /// Makes the queries answer as a newcomer's do. The engine must have closed.
+  [[gnu::cold]] void mark_as_newcomer() {
+    group_.place = expected_place();
+    group_.is_newcomer = true;
+    group_.origin.is_replacement = true;
   }
 
   /// From here on, the watchdog limits waits by config::timeout and not by config::start_timeout.
@@ -105,6 +118,14 @@ class connection {
   }
 
  private:
+  [[gnu::cold]] static watchdog make_watchdog(const group_info& group) {
+    watchdog watch(group.settings);
+    if (group.origin.start_timeout != seconds::zero()) {
+      watch.start_timeout_ = group.origin.start_timeout;
+    }
+    return watch;
+  }
+
   group_info group_;
   shutdown_counter shutting_down_;
   watchdog watch_;

@@ -269,6 +269,12 @@ class engine {
     compare_settings(connection_.peers(), group().place, group().settings, connection_.watch());
     progress_.connect_device();
     connection_.finish_start_up();
+    if (connection_.awaits_admission()) {
+      shut_down(
+          "this process is a newcomer (HVCORE_JOB_HOSTS), and can make no call until its job has "
+          "admitted it, in run_elastic()");
+      connection_.mark_as_newcomer();
+    }
   }
 
   /// Locks the mutex, after checking that the calling thread may use the communicator.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <hvcore/config.hpp>
+#include <hvcore/detail/bootstrap/growth_environment.hpp>
 #include <hvcore/detail/negotiation/digest.hpp>
 #include <hvcore/detail/negotiation/mismatch.hpp>
 #include <hvcore/detail/negotiation/negotiator.hpp>
@@ -22,6 +23,7 @@ namespace hvcore::detail {
   descriptor call;
   call.header.kind = collective::connect;
   write_property(call.details, "hvcore's protocol version", concat({protocol_version}));
+  write_property(call.details, "HVCORE_GROWTH", name_of(growth_from_environment()));
   for_each_setting([&](const setting& row, const auto& format) {
     if (row.must_agree) {
       write_property(call.details, row.label(), format.show(settings.*format.field));

@@ -8,6 +8,7 @@
 #include <hvcore/detail/impl/engine.hpp>
 #include <hvcore/detail/impl/error.hpp>
 #include <hvcore/detail/impl/hierarchical_backend.hpp>
+#include <hvcore/detail/impl/membership_core.hpp>
 #include <hvcore/detail/impl/order.hpp>
 #include <hvcore/detail/impl/parameters.hpp>
 #include <hvcore/detail/impl/settings.hpp>

@@ -1,6 +1,7 @@
 // Defines what <hvcore/training/elastic_state.hpp> declares.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -25,6 +26,9 @@ HVCORE_INLINE void elastic_state::commit() {
   if (!written_at_ || std::chrono::steady_clock::now() - *written_at_ >= options_.disk_interval) {
     flush();
   }
+  if (after_commit_) {
+    after_commit_();
+  }
 }
 
 HVCORE_INLINE void elastic_state::flush() {
@@ -47,6 +51,37 @@ HVCORE_INLINE void elastic_state::add(const std::string& name, entry added) {
     detail::raise<usage_error>({"the state ", detail::in_quotes(name), " is tracked ",
                                 kept_ ? "after the first commit or sync" : "twice"});
   }
+}
+
+HVCORE_INLINE std::string elastic_state::describe() const {
+  std::string lines;
+  for (const auto& [name, each] : entries_) {
+    const std::string size = each.load ? "any size" : detail::concat({each.place.size(), " bytes"});
+    detail::append(lines, {name, ": ", size, "\n"});
+  }
+  return lines;
+}
+
+// The number comes last, so that import_commit() need not move the entries.
+HVCORE_INLINE std::string elastic_state::export_commit() const {
+  const std::uint64_t number = commit_count();
+  std::string bytes;
+  if (kept_) {
+    bytes.reserve(kept_->entries.size() + sizeof(number));
+    bytes += kept_->entries;
+  }
+  detail::write_value(bytes, number);
+  return bytes;
+}
+
+HVCORE_INLINE void elastic_state::import_commit(std::string bytes) {
+  const std::size_t size = bytes.size() - std::min(bytes.size(), sizeof(std::uint64_t));
+  const auto number =
+      detail::record_reader(std::string_view(bytes).substr(size)).read_value<std::uint64_t>();
+  bytes.resize(size);
+  kept_.emplace(detail::commit{number, std::move(bytes)});
+  has_synced_ = true;
+  has_resized_ = true;
 }
 
 HVCORE_INLINE std::string elastic_state::find_first_commit(const config& settings) try {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -42,7 +43,7 @@ HVCORE_INLINE network_backend::~network_backend() = default;
 [[gnu::cold]] HVCORE_INLINE backend_properties
 network_backend::connect(const backend_context& context) {
   if (!session_) {
-    session_ = network::bootstrap_session(group_, root_, context.watch);
+    session_ = std::make_unique<session>(network::meet(group_, root_, context.watch, [] {}));
   }
   backend_properties properties =
       session_->use([&](session& own) { return network::open_session(own, *kind_, context); });
@@ -143,8 +144,16 @@ HVCORE_INLINE vote_result network_backend::agree(bool vote, const shrink_options
 }
 
 HVCORE_INLINE network_backend network_backend::regroup(const watchdog& watch) {
-  auto oob = session_->use([&](session& own) { return own.consensus.reconnect(watch); });
+  auto oob = session_->use([&](session& own) {
+    const std::optional<admission_plan> plan = own.take_plan();
+    return plan ? network::meet_newcomers(own, *plan, group_.interface, watch)
+                : own.consensus.reconnect(watch);
+  });
   return network_backend(std::make_unique<session>(std::move(oob)), *kind_);
+}
+
+HVCORE_INLINE resizable_group* network_backend::resizable() {
+  return session_.get();
 }
 
 HVCORE_INLINE std::unique_ptr<collective_ops> make_flat_ops(const network_backend& /*backend*/,

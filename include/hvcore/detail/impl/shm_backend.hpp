@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -126,9 +127,20 @@ HVCORE_INLINE vote_result shm_backend::agree(bool vote, const shrink_options& /*
 }
 
 HVCORE_INLINE shm_backend shm_backend::regroup(const watchdog& watch) {
-  shm_backend survivors(session_->plan_regroup(), session_->pool(), session_->spares());
-  survivors.rendezvous(watch, [this] { session_->check_regroup(); });
-  return survivors;
+  const std::optional<detail::admission_plan> plan = session_->take_plan();
+  shm_backend next(plan ? shm_group{plan->rank, plan->size, plan->job} : session_->plan_regroup(),
+                   session_->pool(), session_->spares());
+  next.rendezvous(watch, [&] {
+    session_->check_regroup();
+    if (plan) {
+      plan->check_health();
+    }
+  });
+  return next;
+}
+
+HVCORE_INLINE detail::resizable_group* shm_backend::resizable() {
+  return session_->spares() == nullptr ? session_.get() : nullptr;
 }
 
 HVCORE_INLINE std::vector<int> detail::launcher_indices<shm_backend>::of(

@@ -90,9 +90,8 @@ std::vector<int> subgroup(engine& self, std::string_view name, std::vector<int> 
 void start_timeline(engine& self, std::string_view name, const std::string& path);
 void stop_timeline(engine& self, std::string_view name);
 
-/// The first call of a communicator that has replacements for lost ranks. The survivors make it
-/// once they have agreed to keep the communicator. It also adds the replacements to any open
-/// timeline.
+/// The first call of a communicator that has replacements or newcomers. The old ranks make it once
+/// they have agreed to keep the communicator. It also adds the new ranks to any open timeline.
 void admit_replacements(engine& self);
 
 }  // namespace engine_api

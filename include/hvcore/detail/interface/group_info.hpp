@@ -34,6 +34,8 @@ struct group_origin {
   /// In a subgroup, this gives each rank's number in the world, which is the nearest ancestor that
   /// is not a subgroup. It is empty in the world.
   std::vector<int> world_ranks{};
+  /// Unless this is zero, it takes the place of config::start_timeout while the ranks connect.
+  seconds start_timeout{0};
 
   [[nodiscard]] int root_rank(int rank) const {
     const auto index = static_cast<std::size_t>(rank);
@@ -48,6 +50,7 @@ struct group_info {
   topology place{};
   transport* backend = nullptr;  ///< The transport that was passed to connect().
   device* gpu = nullptr;         ///< Null if the backend has no GPU.
+  bool is_newcomer = false;      ///< If so, `place` is only the one that the launcher expects.
 };
 
 }  // namespace hvcore::detail

@@ -2,8 +2,10 @@
 // never travel as records.
 #pragma once
 
+#include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -35,6 +37,12 @@ class tcp_socket {
       raise_errno("read a socket's address");
     }
     return ip_address(reinterpret_cast<const sockaddr*>(&found));
+  }
+
+  /// Returns whether the other end has yet to acknowledge some of what the kernel has taken.
+  [[nodiscard]] bool has_unacknowledged() const {
+    int size = 0;
+    return ::ioctl(fd_.get(), SIOCOUTQ, &size) == 0 && size != 0;
   }
 
  protected:

@@ -125,10 +125,7 @@ class tcp_stream : public tcp_socket {
   }
 
   /// Returns whether the connection is open, and the other end has yet to acknowledge some output.
-  [[nodiscard]] bool has_undelivered() const {
-    int size = 0;
-    return read_error_ == 0 && ::ioctl(descriptor(), SIOCOUTQ, &size) == 0 && size != 0;
-  }
+  [[nodiscard]] bool has_undelivered() const { return read_error_ == 0 && has_unacknowledged(); }
 
   void discard_input() {
     while (has_buffered(1)) {

@@ -15,6 +15,7 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/detail/control/oob_connections.hpp>
 #include <hvcore/detail/recovery/errors.hpp>
+#include <hvcore/detail/support/function_ref.hpp>
 #include <hvcore/detail/support/hash.hpp>
 #include <hvcore/detail/support/record.hpp>
 
@@ -77,8 +78,17 @@ class network_consensus {
       listener = bootstrap::bootstrap_listener(address);
       address = listener.address();
     }
-    auto formed = std::make_shared<oob_connections>(gather_addresses(address, watch), listener,
-                                                    watch, [&] { check_members(seconds::zero()); });
+    return form_group([&](function_ref<void()> check_health) {
+      return std::make_shared<oob_connections>(gather_addresses(address, watch), listener, watch,
+                                               check_health);
+    });
+  }
+
+  /// Does what reconnect() does, but leaves it to `connect(check_health)` to make the connections,
+  /// which may include further ranks. It must call `check_health` while it waits.
+  std::shared_ptr<oob_connections> form_group(
+      function_ref<std::shared_ptr<oob_connections>(function_ref<void()>)> connect) {
+    std::shared_ptr<oob_connections> formed = connect([&] { check_members(seconds::zero()); });
     formed_ = formed;
     return formed;
   }

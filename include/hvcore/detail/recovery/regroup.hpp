@@ -10,8 +10,8 @@
 
 namespace hvcore::detail {
 
-/// Returns a communicator of the ranks that are left of `ended`. `connect(Backend, ranks)` makes
-/// one from a new backend and the old numbers of its ranks.
+/// Returns a communicator of the ranks that are left of `ended`. `connect(ranks)` calls
+/// `ended.regroup()` and makes one, given the old numbers of those ranks.
 ///
 /// If another rank is lost meanwhile, connecting can succeed on some ranks and fail on others. The
 /// ranks therefore vote after each attempt, and either all keep the result or all try again. Throws
@@ -22,10 +22,10 @@ auto regroup_survivors(Backend& ended, const shrink_options& options, const watc
   constexpr int max_unexplained_failures = 3;
   vote_result present = ended.agree(true, options, watch);
   for (int unexplained = 0;;) {
-    std::optional<decltype(connect(ended.regroup(watch), present.ranks))> formed;
+    std::optional<decltype(connect(present.ranks))> formed;
     failure cause = make_failure(failure::category::backend, -1, {"another rank could not"});
     try {
-      formed.emplace(connect(ended.regroup(watch), present.ranks));
+      formed.emplace(connect(present.ranks));
     } catch (const error&) {
       cause = failure::current();
     }
@@ -44,5 +44,9 @@ auto regroup_survivors(Backend& ended, const shrink_options& options, const watc
 /// Makes the first communicator of a process that replaces a lost rank. Such a process has no vote
 /// in regroup_survivors(), and learns from engine_api::admit_replacements() that the vote passed.
 class replacement_rank;
+
+/// Admits newcomers by the same means, and lets ranks leave.
+template <class Backend>
+class resizer;
 
 }  // namespace hvcore::detail

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include <hvcore/detail/backends/any/backend_kind.hpp>
+#include <hvcore/detail/bootstrap/growth_environment.hpp>
 #include <hvcore/detail/bootstrap/launcher_environment.hpp>
 #include <hvcore/detail/support/environment.hpp>
 
@@ -91,6 +92,10 @@ class backend_chooser {
   }
 
   [[nodiscard]] backend_choice for_launch(const launch& found) const {
+    if (const growth_scope scope = growth_from_environment(); scope != growth_scope::off) {
+      return require(scope == growth_scope::host ? backend_kind::shm : without_mpi(),
+                     concat({"HVCORE_GROWTH is ", name_of(scope)}));
+    }
     if (found.size == 1) {
       return {backend_kind::shm, "there is one rank"};
     }

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include <hvcore/detail/backends/any/backend_kind.hpp>
+#include <hvcore/detail/recovery/resizable_group.hpp>
 #include <hvcore/detail/transport/forwarding_backend.hpp>
 
 namespace hvcore::detail {
@@ -97,6 +98,16 @@ class one_of : public forwarding_backend {
   one_of regroup(const watchdog& watch) {
     return visit_shrinking<one_of>(
         [&](auto& chosen) { return one_of(choice(), chosen.regroup(watch)); });
+  }
+
+  resizable_group* resizable() {
+    return visit([]<class B>(transport_for<B>& chosen) -> resizable_group* {
+      if constexpr (resizable_backend<B>) {
+        return chosen.wrapped().resizable();
+      } else {
+        return nullptr;
+      }
+    });
   }
 
  protected:

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include <hvcore/detail/backends/cuda/device_ops.hpp>
+#include <hvcore/detail/bootstrap/growth_environment.hpp>
 #include <hvcore/detail/bootstrap/launchers.hpp>
 #include <hvcore/detail/support/environment.hpp>
 
@@ -31,6 +32,9 @@ inline int choose_device(std::optional<int> wanted, const host_group& group) {
     raise<backend_error>({"cannot find GPU ", wanted.value_or(0), ": ", count, " are visible"});
   }
   const topology& place = group.place();
+  if (!wanted && place.size == 1 && is_newcomer_process()) {
+    return expected_place().local_rank % count;
+  }
   if (!wanted && place.local_rank == 0 && place.local_size < count &&
       static_cast<std::size_t>(place.local_size) < launched_on_this_host()) {
     group.watch().log(

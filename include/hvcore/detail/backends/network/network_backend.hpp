@@ -9,6 +9,7 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/detail/bootstrap/network_group.hpp>
 #include <hvcore/detail/bootstrap/root_location.hpp>
+#include <hvcore/detail/recovery/resizable_group.hpp>
 
 namespace hvcore::detail {
 
@@ -55,6 +56,9 @@ class network_backend {
 
   // The operation of `messaging_backend`.
   message_channel* messages();
+
+  // The operation of `resizable_backend`.
+  resizable_group* resizable();
 
  protected:
   /// Uses the group that the environment describes. `kind` must outlive the backend.

@@ -12,6 +12,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -20,12 +21,13 @@
 #include <hvcore/detail/control/exchange.hpp>
 #include <hvcore/detail/os/spin.hpp>
 #include <hvcore/detail/recovery/network_consensus.hpp>
+#include <hvcore/detail/recovery/resizable_group.hpp>
 
 namespace hvcore::detail::network {
 
 /// Everything that one rank holds for one group. The member functions do not lock; callers go
 /// through use().
-struct session {
+struct session final : resizable_group {
   explicit session(std::shared_ptr<control::oob_connections> connected)
       : oob(std::move(connected)) {}
 
@@ -138,6 +140,13 @@ struct session {
     streams.close();
   }
 
+  [[nodiscard]] std::string_view library() const override { return library_name; }
+
+  void retire() override {
+    use([](session& own) { own.oob->retire(); });
+  }
+
+  std::string_view library_name;  // Empty until the backend has connected.
   std::mutex mutex;  // Orders the thread that makes progress and those that call check_peers().
   const watchdog* watch = nullptr;  // Null until the backend has connected.
   std::shared_ptr<control::oob_connections> oob;

@@ -17,22 +17,51 @@
 #include <hvcore/detail/backends/network/session.hpp>
 #include <hvcore/detail/bootstrap/cpu_placement.hpp>
 #include <hvcore/detail/bootstrap/host_discovery.hpp>
+#include <hvcore/detail/bootstrap/network_group_setup.hpp>
 #include <hvcore/detail/bootstrap/peer_checks.hpp>
 #include <hvcore/detail/bootstrap/tcp_rendezvous.hpp>
 
 namespace hvcore::detail::network {
 
-/// Runs the TCP rendezvous of `group`, and returns a session that has its out-of-band connections.
-inline std::unique_ptr<session> bootstrap_session(const network_group& group,
-                                                  const bootstrap::root_location& root,
-                                                  const watchdog& watch) {
-  std::unique_ptr<control::oob_connections> oob;
-  bootstrap::tcp_rendezvous(group, root, watch)
+/// Runs the TCP rendezvous of `group`, and returns its out-of-band connections. `check_caller` runs
+/// during every wait, and should throw to abandon it.
+inline std::shared_ptr<control::oob_connections> meet(const network_group& group,
+                                                      const bootstrap::root_location& root,
+                                                      const watchdog& watch,
+                                                      function_ref<void()> check_caller) {
+  std::shared_ptr<control::oob_connections> oob;
+  bootstrap::tcp_rendezvous(group, root, watch, check_caller)
       .run([&](const bootstrap::address_table& table, bootstrap::bootstrap_listener& listener,
                function_ref<void()> check_health) {
-        oob = std::make_unique<control::oob_connections>(table, listener, watch, check_health);
+        oob = std::make_shared<control::oob_connections>(table, listener, watch, check_health);
       });
-  return std::make_unique<session>(std::move(oob));
+  return oob;
+}
+
+/// Connects the ranks of `ended` and the newcomers of `plan`. It is a new rendezvous, because the
+/// old ranks may know each other only by loopback addresses. `interface` is that of network_group.
+inline std::shared_ptr<control::oob_connections> meet_newcomers(session& ended,
+                                                                const admission_plan& plan,
+                                                                const std::string& interface,
+                                                                const watchdog& watch) {
+  const control::oob_connections& old = *ended.oob;
+  const bool has_peers = old.size() > 1;
+  const bool keeps_address = has_peers && !old.address().is_loopback();
+  const network_group group{.rank = plan.rank,
+                            .size = plan.size,
+                            .job = plan.job,
+                            .interface = keeps_address ? old.address().host() : interface};
+  const std::string known_root = has_peers ? old.root_address().host() : "127.0.0.1";
+  const bootstrap::root_location root{
+      .hosts = {plan.root_host.empty() ? known_root : plan.root_host},
+      .ports = bootstrap::ports_for_job(plan.job),
+      .may_span_hosts = plan.may_span_hosts};
+  return ended.consensus.form_group([&](function_ref<void()> check_members) {
+    return meet(group, root, watch, [&] {
+      check_members();
+      plan.check_health();
+    });
+  });
 }
 
 /// Implements connect_context::alltoall on the out-of-band connections.
@@ -147,6 +176,7 @@ inline void connect_packets(session& group) {
 inline backend_properties open_session(session& group, const data_plane_kind& kind,
                                        const backend_context& context) {
   group.watch = &context.watch;
+  group.library_name = kind.name;
   const int rank = group.channel.rank();
   try {
     const bool is_crowded = greet(group, kind, context.is_cross_level);

@@ -11,6 +11,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,7 @@
 #include <hvcore/detail/backends/shm/shm_segment.hpp>
 #include <hvcore/detail/bootstrap/peer_checks.hpp>
 #include <hvcore/detail/bootstrap/shm_group_setup.hpp>
+#include <hvcore/detail/recovery/resizable_group.hpp>
 #include <hvcore/detail/recovery/shm_consensus.hpp>
 #include <hvcore/detail/recovery/spare_rank_source.hpp>
 #include <hvcore/detail/support/function_ref.hpp>
@@ -34,7 +36,7 @@ namespace hvcore::detail::shm {
 
 /// A session gets its segment in attach(), and everything else in connect(). The members that the
 /// hot paths use are stored in place, so that a call reaches them through one pointer.
-class session {
+class session final : public resizable_group {
  public:
   /// `spares` is null unless the launcher replaces lost ranks.
   [[gnu::cold]] session(shm_group group, std::shared_ptr<mapping_pool> pool,
@@ -148,6 +150,10 @@ class session {
       spares_->check_claimed();
     }
   }
+
+  [[nodiscard]] std::string_view library() const override { return shm_library; }
+
+  void retire() override { shm_->state(group_.rank).detached.store(true); }
 
   /// Returns what detail::launcher_indices promises. The session must be attached.
   [[nodiscard]] std::vector<int> launcher_indices() const {

@@ -85,7 +85,7 @@ struct rank_state {
 
   alignas(interference_size) std::atomic<rank_status> status;
 
-  /// Set when the rank destroys its communicator. From then on it cannot call shrink().
+  /// Set when the rank destroys its communicator or retires. It then never calls shrink().
   std::atomic<bool> detached;
 
   /// The rank's vote in a recovery. See shm_consensus.
