@@ -12,12 +12,14 @@ from ._errors import (
     CollectiveError,
     CollectiveTimeoutError,
     Error,
+    LeftJob,
     MismatchError,
     PeerError,
     ResourceError,
     UsageError,
     WaitTimeoutError,
 )
+from ._membership import Membership
 from ._request import Request
 
 __all__ = [
@@ -30,6 +32,8 @@ __all__ = [
     "Compression",
     "Config",
     "Error",
+    "LeftJob",
+    "Membership",
     "MismatchError",
     "PeerError",
     "ReduceOp",

@@ -66,7 +66,10 @@ class Communicator(AllCalls):
 
     The attributes `rank` and `size` describe the whole group, `local_rank` and `local_size` the
     ranks on this host, and `cross_rank` and `cross_size` the ranks that have this local rank.
+    `is_newcomer` is true in a process that a running job has yet to admit; see `Membership`.
     """
+
+    _replacements = 0
 
     def __init__(
         self,
@@ -105,6 +108,7 @@ class Communicator(AllCalls):
         self._blocking._bind(native, self._submitter.with_options(True, 0, ""), self._in_flight)
         self.local_rank, self.local_size, self.cross_rank, self.cross_size = native.place()[2:]
         self.parent_ranks = native.parent_ranks()
+        self.is_newcomer = native.is_newcomer()
         self.backend = native.backend()
         _live.add(self)
 

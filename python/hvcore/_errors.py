@@ -13,6 +13,17 @@ class WaitTimeoutError(Error, TimeoutError):
     """The `timeout` of one wait has passed. The call is still pending, and can be waited for."""
 
 
+class LeftJob(SystemExit):
+    """This process has left its job on request, or is a newcomer whose job has finished first.
+
+    If nothing catches it, the process ends with status 0. The attribute `reason` says which it is.
+    """
+
+    def __init__(self, reason: object = "") -> None:
+        super().__init__(0)
+        self.reason = reason
+
+
 class CollectiveError(Error):
     """A collective failed for a reason other than this rank's own arguments."""
 

@@ -108,6 +108,10 @@ inline void bind_communicator(nb::module_& module) {
   const auto fast_path_calls = [](const self& comm) {
     return detail::engine_api::fast_path_calls(*detail::binding_access::engine_of(comm));
   };
+  // This changes when a resize replaces the communicator, if a submitter holds the old engine.
+  const auto identity = [](const self& comm) {
+    return reinterpret_cast<std::uintptr_t>(detail::binding_access::engine_of(comm).get());
+  };
 
   module.def("connect", connect, "settings"_a, "kind"_a.none(), "group"_a.none(), "cuda"_a,
              "device"_a.none(), "attaches_later"_a, unlocked);
@@ -119,6 +123,8 @@ inline void bind_communicator(nb::module_& module) {
       .def("stats", &self::stats)
       .def("fast_path_calls", fast_path_calls)
       .def("can_shrink", &self::can_shrink)
+      .def("is_newcomer", &self::is_newcomer)
+      .def("identity", identity)
       .def("takes_cuda", [](const self& comm) { return comm.backend().gpu().takes_cuda(); })
       .def("attach", [](const self& comm, int gpu) { comm.backend().gpu().attach(gpu); })
       .def("has_connected_gpus",

@@ -16,7 +16,9 @@
 
 #include <hvcore/detail/settings/setting.hpp>
 
+#include "commit_files.hpp"
 #include "communicator.hpp"
+#include "membership.hpp"
 
 namespace hvcore::python {
 namespace {
@@ -45,6 +47,8 @@ void translate(const std::exception_ptr& current, void* /*payload*/) {
     set_error("PeerError", thrown, thrown.rank());
   } catch (const resource_error& thrown) {
     set_error("ResourceError", thrown);
+  } catch (const left_job& thrown) {
+    set_error("LeftJob", thrown);
   } catch (const error& thrown) {
     set_error("BackendError", thrown);
   }
@@ -195,6 +199,8 @@ void bind(nb::module_& module) {
   bind_submitter(module);
   bind_group(module);
   bind_communicator(module);
+  bind_membership(module);
+  bind_commit_files(module);
   module.def("empty_like", empty_like);
   module.def("as_unsigned", as_unsigned);
   module.attr("ANY_RANK") = any_rank;

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,13 @@ from .._communicator import (
 )
 from .._core import Config
 from .._errors import CollectiveError, MismatchError, UsageError
+from .._membership import Membership
 
 _NOT_INITIALIZED = "hvcore has not been initialized; call hvd.init()"
+_NOT_ADMITTED = (
+    "this process is a newcomer, which has no other ranks before it calls a function that is "
+    "decorated with hvd.elastic.run; move the call there, or skip it if hvd.elastic.is_newcomer()"
+)
 
 
 def _world_ranks_of(mpi_comm: Any) -> list[int]:
@@ -81,6 +88,8 @@ class ProcessSet:
         It raises an error if the set has not been added, or if this rank is not a member.
         """
         if self._comm is not None:
+            if self._comm.is_newcomer:
+                raise UsageError(_NOT_ADMITTED)
             return self._comm
         if not is_initialized():
             raise CollectiveError(_NOT_INITIALIZED)
@@ -109,9 +118,11 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 _sets: dict[int, ProcessSet] = {}
 _is_homogeneous = True
+_can_resize = False
+_generation = 0
 
 after_world_ends: list[Callable[[], None]] = []
-"""Functions to call when the world is shut down or shrunk. They drop calls in progress."""
+"""Functions to call when the world is shut down or replaced. They drop calls in progress."""
 
 after_join: list[Callable[[], None]] = []
 """Functions that every rank calls when all have joined. They may communicate."""
@@ -152,13 +163,17 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
     If `comm` is a list of ranks or an mpi4py communicator, only those ranks form the world, and
     each other rank forms a world of its own. The `process_sets` are added to the world.
+
+    On a newcomer it returns at once, and the job is not contacted before the elastic function.
     """
+    global _can_resize, _generation
     if is_initialized():
         return
     if isinstance(process_sets, str):
         if process_sets.lower() != "dynamic":
             raise UsageError(f"process_sets is {process_sets!r}; expected a list or 'dynamic'")
         process_sets = None
+    _can_resize, _generation = Membership().can_resize, 0
     launched = _connect()
     if comm is not None:
         members = _world_ranks_of(comm) if _is_mpi_comm(comm) else [int(r) for r in comm]
@@ -167,7 +182,8 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         launched = launched.split(min(members), members.index(launched.rank)) or launched
     _set_world(launched)
     try:
-        _compare_host_sizes()
+        if not is_newcomer():
+            _compare_host_sizes()
         for each in process_sets or []:
             add_process_set(each)
     except BaseException:
@@ -209,26 +225,94 @@ def is_initialized() -> bool:
 
 def world() -> Communicator:
     """Returns the communicator of all ranks. It raises `UsageError` before `init`."""
-    if not is_initialized():
+    if global_process_set._comm is None:
         raise UsageError(_NOT_INITIALIZED)
-    return global_process_set.communicator()
+    return global_process_set._comm
+
+
+def is_newcomer() -> bool:
+    """Returns whether this process is to join a running job, and has not been admitted yet.
+
+    Until then, `rank`, `size` and the like return the launcher's forecasts.
+    """
+    return world().is_newcomer
+
+
+def can_resize() -> bool:
+    """Returns whether the job can admit newcomers and let ranks leave."""
+    world()  # This raises an error before `init`.
+    return _can_resize
+
+
+def stays_alone(process_set: ProcessSet = global_process_set) -> bool:
+    """Returns whether the set has one rank for good, so that a graph may leave out collectives."""
+    return process_set.size() == 1 and not (_can_resize and process_set is global_process_set)
+
+
+def generation() -> int:
+    """Returns how often the job's ranks have changed. It is 0 on a newcomer until its admission."""
+    return _generation
+
+
+def _subsets() -> list[ProcessSet]:
+    return [each for number, each in sorted(_sets.items()) if number != 0]
+
+
+def _shut_subsets_down(reason: str) -> None:
+    for each in _subsets():
+        if each._comm is not None:
+            each._comm.shutdown(reason)
+
+
+def replace_world(comm: Communicator, parent_ranks: Sequence[int]) -> None:
+    """Makes `comm` the world, without communicating. `complete_world` must follow.
+
+    Each process set keeps those of its members that are among the `parent_ranks`.
+    """
+    for forget in after_world_ends:
+        forget()
+    _set_world(comm)
+    for each in _subsets():
+        each.ranks = [new for new, old in enumerate(parent_ranks) if old in each.ranks]
 
 
 def shrink_world(reason: str) -> None:
-    """Replaces the world by its surviving ranks. Each process set keeps its surviving members."""
-    others = {number: each for number, each in sorted(_sets.items()) if number != 0}
-    for each in others.values():
-        if each._comm is not None:
-            # Another member may be waiting in this set, and not know of the loss yet.
-            each._comm.shutdown(reason)
+    """Replaces the world by its surviving ranks. `complete_world` must follow."""
+    # Another member may be waiting in a process set, and not know of the loss yet.
+    _shut_subsets_down(reason)
     survivors = world().shrink()
-    for forget in after_world_ends:
-        forget()
-    _set_world(survivors)
-    for each in others.values():
-        each.ranks = [new for new, old in enumerate(survivors.parent_ranks) if old in each.ranks]
-    for number, each in others.items():
-        each._attach(number, survivors.subgroup(each.ranks) if each.ranks else None)
+    replace_world(survivors, survivors.parent_ranks)
+
+
+@contextmanager
+def resizing_world() -> Iterator[Communicator]:
+    """Lends the world to a resize, which may change it and fail. `complete_world` must follow."""
+    _shut_subsets_down("the job is being resized")
+    comm = world()
+    before = comm._replacements
+    try:
+        yield comm
+    finally:
+        replace_world(comm, range(comm.size) if comm._replacements == before else comm.parent_ranks)
+
+
+def complete_world() -> None:
+    """Connects the process sets of a new world. Every rank must call this.
+
+    The sets are those of rank 0, which is the oldest. A newcomer matches its own by their ids.
+    """
+    global _generation
+    own = [_generation + 1, [(each.process_set_id, each.ranks) for each in _subsets()]]
+    first = world().broadcast_bytes(json.dumps(own).encode(), name="elastic.process_sets")
+    _generation, pairs = json.loads(first)
+    ranks_by_id = dict(pairs)
+    for each in _subsets():
+        if each.process_set_id not in ranks_by_id:
+            each._detach()
+    for number, ranks in ranks_by_id.items():
+        each = _sets.get(number) or ProcessSet([])
+        each.ranks = ranks
+        each._attach(number, world().subgroup(ranks) if ranks else None)
     _compare_host_sizes()
 
 
@@ -244,21 +328,26 @@ def _ranks_in(mpi_comm: Any) -> list[int]:
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     """Makes a process set usable, and returns it.
 
-    Every rank must call this with the same ranks, whether it is a member or not.
+    Every rank must call this with the same ranks, whether it is a member or not. A newcomer is not
+    a member of the sets that it adds before its admission.
     """
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.process_set_id is not None:
         raise UsageError(f"{added} has been added already")
     if added.mpi_comm is not None:
         added.ranks = _ranks_in(added.mpi_comm)
-    if any(each.ranks == added.ranks for each in _sets.values()):
-        raise UsageError(f"there is a process set of ranks {added.ranks} already")
-    try:
-        comm = world().subgroup(added.ranks)
-    except MismatchError as error:
-        raise UsageError(str(error)) from None
+    comm = None if is_newcomer() else _connect_subset(added.ranks)
     added._attach(next(n for n in itertools.count(1) if n not in _sets), comm)
     return added
+
+
+def _connect_subset(ranks: list[int]) -> Communicator | None:
+    if any(each.ranks == ranks for each in _sets.values()):
+        raise UsageError(f"there is a process set of ranks {ranks} already")
+    try:
+        return world().subgroup(ranks)
+    except MismatchError as error:
+        raise UsageError(str(error)) from None
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
@@ -268,7 +357,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """
     if not process_set.process_set_id:
         return False
-    world().barrier(name=f"remove_process_set.{process_set.process_set_id}")
+    if not is_newcomer():
+        world().barrier(name=f"remove_process_set.{process_set.process_set_id}")
     process_set._detach("its process set was removed")
     return True
 
@@ -312,7 +402,10 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Waits until all ranks of the process set have called this.
 
     It first waits for the set's collectives that are still on a GPU, and raises if one has failed.
+    On a newcomer it does nothing, since the job has passed that point of the script.
     """
+    if is_initialized() and is_newcomer():
+        return
     raise_unseen_failure(process_set.communicator())
     process_set.communicator().barrier()
 

@@ -12,10 +12,12 @@ from .._horovod.elastic import (
     ObjectState,
     Result,
     State,
+    is_newcomer,
+    request_leave,
 )
 from ._order import synchronize
 
-__all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "run"]
+__all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "is_newcomer", "request_leave", "run"]
 
 # An array that JAX is still computing may turn out to hold an error, and must not be committed.
 elastic.before_commit.append(synchronize)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._errors import UsageError
 from .._horovod.ops import Average
-from .._horovod.world import ProcessSet, global_process_set
+from .._horovod.world import ProcessSet, global_process_set, stays_alone
 from ._accumulation import Accumulator, Step
 from ._backend import backend
 from ._variables import build, innermost
@@ -94,7 +94,7 @@ class Distribution:
         self, optimizer: Any, plain: Step, gradients: list[Any], variables: list[Any]
     ) -> Any:
         process_set = self.settings.process_set
-        if process_set.included() is False or process_set.size() == 1:
+        if process_set.included() is False or stays_alone(process_set):
             return plain(gradients, variables)
         if self.local_variables and innermost(optimizer).global_clipnorm:
             raise UsageError(

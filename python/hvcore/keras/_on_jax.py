@@ -28,6 +28,7 @@ from ._plain_variables import (
     note_broadcast,
     outside_graph,
     scaled,
+    skips_broadcast,
     with_zeros_where_others_have_gradients,
     zeros_like,
 )
@@ -103,6 +104,8 @@ def broadcast_variables(
     """Gives Keras variables the values that they have on rank `root_rank`. `inplace` is ignored."""
     variables = list(variables)
     check_variables(variables, "hvd.broadcast")
+    if skips_broadcast(variables, process_set):
+        return
     values = framework.broadcast(
         [each.value for each in variables],
         root_rank,

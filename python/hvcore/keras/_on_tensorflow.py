@@ -1,6 +1,6 @@
 """What Keras's adapter needs from TensorFlow. `_on_torch` and `_on_jax` have the same names."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import tensorflow as tf
 from .. import tensorflow as framework
 from ..tensorflow import Compression, broadcast_variables
 from ..tensorflow._training import reduce_gradients
-from ..tensorflow._variables import is_variable, unwrapped
+from ..tensorflow._variables import is_variable, local_key, unwrapped
 from ..tensorflow.compression import as_compressor as check_compression
 from ..tensorflow.elastic import run
 
@@ -18,14 +18,10 @@ __all__ = [
     "reduce_gradients", "run",
 ]  # fmt: skip
 
+key = local_key
 outside_graph = tf.init_scope
 is_eager = tf.executing_eagerly
 without_autograph = tf.autograph.experimental.do_not_convert
-
-
-def key(variable: Any) -> Hashable:
-    """Returns what identifies a variable in this process, also when Keras has wrapped it."""
-    return getattr(unwrapped(variable), "_unique_id", id(variable))
 
 
 def new_variable(shape: Any, dtype: Any) -> tf.Variable:

@@ -20,6 +20,7 @@ from ._plain_variables import (
     note_broadcast,
     outside_graph,
     scaled,
+    skips_broadcast,
     with_zeros_where_others_have_gradients,
     zeros_like,
 )
@@ -81,6 +82,8 @@ def broadcast_variables(
     """Gives Keras variables the values that they have on rank `root_rank`. `inplace` is ignored."""
     variables = list(variables)
     check_variables(variables, "broadcast_parameters")
+    if skips_broadcast(variables, process_set):
+        return
     tensors = [each.value.detach() for each in variables]
     framework.broadcast_parameters(tensors, root_rank, process_set)
     note_broadcast(variables, root_rank, process_set)

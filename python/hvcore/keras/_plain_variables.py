@@ -7,6 +7,7 @@ from typing import Any
 
 from .._errors import UsageError
 from .._horovod.gradient_kinds import Gradients, Kind, agree
+from .._horovod.newcomer import skip_broadcast
 from .._horovod.objects import broadcast_object
 from .._horovod.world import ProcessSet, global_process_set
 from ._version import keras
@@ -38,6 +39,12 @@ def build_before_first_step(model: Any, then: Callable[[], object]) -> None:
 def check_variables(variables: Sequence[Any], alternative: str) -> None:
     if not all(map(is_variable, variables)):
         raise UsageError(f"expected variables of Keras; for tensors, use {alternative}")
+
+
+def skips_broadcast(variables: Sequence[Any], process_set: ProcessSet) -> bool:
+    """Returns whether this is a newcomer, which gets the variables with the elastic state."""
+    contents = ((key(each), f"the variable {each.name!r}") for each in variables)
+    return skip_broadcast(process_set, lambda: contents)
 
 
 def note_broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:

@@ -1,9 +1,9 @@
-"""Elastic training with Keras, which goes on from its last commit when ranks are lost."""
+"""Elastic training with Keras, which goes on from its last commit when the ranks change."""
 
 from collections.abc import Hashable
 from typing import Any
 
-from .._horovod.elastic import HostsUpdatedInterrupt, ObjectState, State
+from .._horovod.elastic import HostsUpdatedInterrupt, ObjectState, State, is_newcomer, request_leave
 from ._backend import backend
 from ._broadcast import shared_variables
 from ._distribution import distribution_of
@@ -12,7 +12,7 @@ from ._version import BACKEND, Callback, Logs
 
 __all__ = [
     "CommitStateCallback", "HostsUpdatedInterrupt", "KerasState", "ObjectState", "State",
-    "UpdateBatchStateCallback", "UpdateEpochStateCallback", "run",
+    "UpdateBatchStateCallback", "UpdateEpochStateCallback", "is_newcomer", "request_leave", "run",
 ]  # fmt: skip
 
 run = backend.run
@@ -67,18 +67,45 @@ class KerasState(ObjectState):
             variable.assign(backend.snapshot(value))  # On JAX, the next step frees what it gets.
         super().restore()
 
-    def sync(self) -> None:
+    def reset(self) -> None:
+        """Makes `fit` trace its step again, because a graph can depend on the number of ranks."""
+        self.model.train_function = None
+
+    def _shared_groups(self) -> list[list[Any]]:
+        """Returns the variables that must be equal on all ranks."""
         optimizers = self._built_optimizers()
         distributions = filter(None, map(distribution_of, optimizers))
         local = [variable for each in distributions for variable in each.local_variables]
         counts = [each.count for each in self._accumulators()]
-        for group in [*shared_variables(self.model, optimizers, local), counts]:
-            backend.broadcast_variables(group, 0)
-        super().sync()
+        return [*shared_variables(self.model, optimizers, local), counts]
 
-    def reset(self) -> None:
-        """Makes `fit` trace its step again, because a graph can depend on the number of ranks."""
-        self.model.train_function = None
+    def _shared_variables(self) -> list[Any]:
+        groups = self._shared_groups()
+        return [each for group in groups for each in group if backend.is_variable(each)]
+
+    def _broadcast(self, root: int) -> None:
+        for group in self._shared_groups():
+            backend.broadcast_variables(group, root)
+        super()._broadcast(root)
+
+    def _outline(self) -> dict[str, str | None]:
+        forms = {
+            f"variable {n}": f"{getattr(each.dtype, 'name', each.dtype)} {list(each.shape)}"
+            for n, each in enumerate(self._shared_variables())
+        }
+        return super()._outline() | forms
+
+    def _keys_of_contents(self) -> set[Hashable]:
+        return set(map(backend.key, self._shared_variables()))
+
+    def _export_commit(self) -> dict[str, Any]:
+        saved = [self._saved_variables[backend.key(each)] for each in self._shared_variables()]
+        return super()._export_commit() | {"variables": [value for _, value in saved]}
+
+    def _import_commit(self, exported: dict[str, Any]) -> None:
+        for each, value in zip(self._shared_variables(), exported["variables"], strict=True):
+            self._saved_variables[backend.key(each)] = each, value
+        super()._import_commit(exported)
 
     def _optimizers(self) -> list[Any]:
         held = optimizers_of(self.model)

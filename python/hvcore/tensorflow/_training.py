@@ -11,7 +11,7 @@ from .._communicator import Communicator
 from .._errors import UsageError
 from .._horovod.gradient_kinds import Gradients, Kind, agree, preview
 from .._horovod.ops import Average, reduce_op
-from .._horovod.world import ProcessSet, global_process_set
+from .._horovod.world import ProcessSet, global_process_set, stays_alone
 from ._collectives import grouped_allreduce
 from ._errors import public
 from ._graph import channel, check_graph, query, run
@@ -67,7 +67,7 @@ def reduce_gradients(
     results, variables = list(gradients), [unwrapped(each) for each in variables]
     if len(results) != len(variables):
         raise UsageError(f"there are {len(results)} gradients for {len(variables)} variables")
-    if process_set.included() is False or process_set.size() == 1:
+    if process_set.included() is False or stays_alone(process_set):
         return results
     local = {id(unwrapped(each)) for each in local_variables}
     shared = [index for index, each in enumerate(variables) if id(each) not in local]

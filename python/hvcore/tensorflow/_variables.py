@@ -3,7 +3,7 @@
 import itertools
 import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 from .._communicator import Communicator
 from .._errors import MismatchError, UsageError
 from .._horovod.gradient_kinds import first_difference
+from .._horovod.newcomer import skip_broadcast
 from .._horovod.world import ProcessSet, global_process_set
 from ._collectives import broadcast, broadcast_serialized
 from ._errors import public
@@ -55,6 +56,11 @@ def unwrapped(source: Any) -> Any:
     """Returns the TensorFlow variable within a variable of Keras 3, or else `source` itself."""
     inner = getattr(source, "_value", None)
     return inner if isinstance(inner, tf.Variable) else source
+
+
+def local_key(variable: Any) -> Hashable:
+    """Returns what identifies a variable in this process, also when Keras has wrapped it."""
+    return getattr(unwrapped(variable), "_unique_id", id(variable))
 
 
 def record_of(variable: Any) -> Record:
@@ -123,6 +129,9 @@ def broadcast_(
             raise UsageError(f"expected variables, but got a {type(each).__name__}; use broadcast")
     if tables and not tf.executing_eagerly():
         raise UsageError("Keras 2's vocabularies can be broadcast only outside a tf.function")
+    contents = ((local_key(each), f"the variable {each.name!r}") for each in variables)
+    if tf.executing_eagerly() and skip_broadcast(process_set, lambda: contents):
+        return given
     # All the calls have one name, so that a graph runs them in order, and holds one copy at a time.
     name = scoped(name, False) or "hvcore.variables"
     _compare(variables, len(tables), root_rank, name, process_set)

@@ -1,8 +1,8 @@
-"""Elastic training with TensorFlow, which goes on from its last commit when ranks are lost."""
+"""Elastic training with TensorFlow, which goes on from its last commit when the ranks change."""
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Concatenate
 
@@ -17,12 +17,17 @@ from .._horovod.elastic import (
     ObjectState,
     Result,
     State,
+    is_newcomer,
+    request_leave,
 )
 from ._graph import losses
 from ._left_out import refuse
-from ._variables import broadcast_variables, is_table, unwrapped
+from ._variables import broadcast_variables, is_table, key_of, local_key, unwrapped
 
-__all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "TensorFlowState", "run"]
+__all__ = [
+    "HostsUpdatedInterrupt", "ObjectState", "State", "TensorFlowState", "is_newcomer",
+    "request_leave", "run",
+]  # fmt: skip
 
 
 @contextmanager
@@ -39,11 +44,11 @@ def _raising_losses() -> Iterator[None]:
 def run(
     func: Callable[Concatenate[AnyState, Arguments], Result],
 ) -> Callable[Concatenate[AnyState, Arguments], Result]:
-    """Decorates a training function, whose first argument is a `State`, so that it survives losses.
+    """Decorates a training function, whose first argument is a `State`, to make it elastic.
 
-    The result syncs the state and calls `func`. If a rank is lost, eagerly or in a `tf.function`,
-    the survivors restore their last commit, sync again and call `func` again. Every rank must call
-    the result.
+    The result syncs the state and calls `func`. It calls `func` again when ranks have come or gone
+    at a commit, and from the newest commit when a rank is lost, eagerly or in a `tf.function`.
+    Every rank must call the result.
     """
 
     @functools.wraps(func)
@@ -96,9 +101,24 @@ class TensorFlowState(ObjectState):
             variable.assign(copy)
         super().restore()
 
-    def sync(self) -> None:
-        broadcast_variables(self.variables, 0)
-        super().sync()
+    def _broadcast(self, root: int) -> None:
+        broadcast_variables(self.variables, root)
+        super()._broadcast(root)
+
+    def _outline(self) -> dict[str, str | None]:
+        forms = {f"variable {n}": key_of(each, False) for n, (each, _) in enumerate(self._copies)}
+        return super()._outline() | forms
+
+    def _keys_of_contents(self) -> set[Hashable]:
+        return set(map(local_key, self.variables))
+
+    def _export_commit(self) -> dict[str, Any]:
+        return super()._export_commit() | {"variables": [copy for _, copy in self._copies]}
+
+    def _import_commit(self, exported: dict[str, Any]) -> None:
+        variables = [each for each, _ in self._copies]
+        self._copies = list(zip(variables, exported["variables"], strict=True))
+        super()._import_commit(exported)
 
     def on_reset(self) -> None:
         with _raising_losses():

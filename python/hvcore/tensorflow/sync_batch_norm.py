@@ -8,7 +8,7 @@ from tensorflow.python.saved_model import save_context
 
 from .._errors import UsageError
 from .._horovod.ops import Sum
-from .._horovod.world import size
+from .._horovod.world import stays_alone
 from ._collectives import grouped_allreduce
 
 __all__ = ["SyncBatchNormalization"]
@@ -69,7 +69,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
 
     def _moments(self, inputs: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
         # A SavedModel cannot hold a collective. Keras makes the layer anew when it loads one.
-        if save_context.in_save_context() or size() == 1:
+        if save_context.in_save_context() or stays_alone():
             return super()._moments(inputs, *args, **kwargs)
         moments = self._moments_for_keras_2 if _IS_KERAS_2 else self._moments_for_keras_3
         return moments(inputs, *args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import UsageError
-from .._horovod.world import ProcessSet
+from .._horovod.world import ProcessSet, generation
 from ._grad_scaler import Scalable, wrap_grad_scaler
 from ._reduction import Reduction
 
@@ -21,7 +21,11 @@ _counts: "weakref.WeakKeyDictionary[ProcessSet, Counter[str]]" = weakref.WeakKey
 
 
 def next_name(kind: str, process_set: ProcessSet) -> str:
-    """Returns a prefix for one optimizer's calls, since two models may use the same names."""
+    """Returns a prefix for one optimizer's calls, since two models may use the same names.
+
+    The count starts again when the ranks change, as a newcomer has not made the older optimizers.
+    """
+    kind = f"generation{generation()}/{kind}" if generation() else kind
     counts = _counts.setdefault(process_set, Counter())
     counts[kind] += 1
     return f"{kind}{counts[kind]}/"

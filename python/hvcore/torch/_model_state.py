@@ -3,7 +3,7 @@
 import copy
 import gc
 import warnings
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -53,6 +53,14 @@ class EntriesAccess:
                 views.require_values(value, part)
                 outline[part] = views.describe(value)
         return outline
+
+    def contents(self) -> Iterator[tuple[Hashable, str]]:
+        """Returns what `skip_broadcast` needs. A tensor is identified by its address."""
+        for key, value in self.entries.items():
+            if views.is_dense(value) and value.numel() > 0:
+                yield value.data_ptr(), f"the tensor {key!r}"
+            elif not isinstance(value, Tensor) and not hasattr(self.entries, "_metadata"):
+                yield object(), f"the entry {key!r}"  # It does not belong to a module.
 
     def read(self, is_root: bool) -> dict[Any, Any]:
         return dict(self.entries)

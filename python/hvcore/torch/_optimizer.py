@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import UsageError
 from .._horovod.ops import Adasum, Average, reduce_op
-from .._horovod.world import ProcessSet, global_process_set, size
+from .._horovod.world import ProcessSet, global_process_set, stays_alone
 from ._adasum_optimizer import CombiningUpdates
 from ._compression import Compression, Compressor
 from ._distributed import Options, checked_passes, next_name
@@ -53,7 +53,7 @@ def DistributedOptimizer(
     passes = checked_passes(backward_passes_per_step)
     names = names_of(optimizer, named_parameters)
     options = Options(reduction, passes, names, group_parameters(names, groups))
-    mixin = CombiningUpdates if op == Adasum and size() > 1 else ReducingGradients
+    mixin = CombiningUpdates if op == Adasum and not stays_alone() else ReducingGradients
     made = mixin._wrap(optimizer, options)
     made._start(next_name("optimizer", process_set))
     return made

@@ -5,7 +5,7 @@ that holds the old groups loses its effect, and it converts the state to the par
 """
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -73,6 +73,10 @@ class OptimizerAccess:
                 shape = "lazy" if is_lazy(each) else str(list(each.shape))
                 outline[f"the shape of parameter {index} in group {number}"] = shape
         return outline
+
+    def contents(self) -> Iterator[tuple[Hashable, str]]:
+        """Returns what `skip_broadcast` needs. A wrapped optimizer has the plain one's groups."""
+        return ((id(group), "the state of an optimizer") for group in self._groups)
 
     def read(self, is_root: bool) -> dict[str, Any]:
         state: dict[str, Any] = {

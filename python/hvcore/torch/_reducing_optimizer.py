@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._errors import UsageError
 from .._horovod.ops import Sum, reduce_op
-from .._horovod.world import after_join, after_world_ends, global_process_set, size
+from .._horovod.world import after_join, after_world_ends, global_process_set, stays_alone
 from ._after_join import catch_up
 from ._agreement import Settings
 from ._distributed import Distributed, next_name
@@ -48,7 +48,7 @@ class ReducingGradients(Distributed):
     """Reduces the gradients, so that all ranks take the same step."""
 
     _hvcore_name: str | None = None
-    _hvcore_reducer: GradientReducer | None = None  # A rank that is alone needs none.
+    _hvcore_reducer: GradientReducer | None = None  # A rank that stays alone needs none.
     _hvcore_is_synchronized = False
     _hvcore_skips_synchronize = False
     _hvcore_steps_since_join = 0
@@ -60,7 +60,7 @@ class ReducingGradients(Distributed):
             reduction.process_set.communicator()  # This raises an error that says what is missing.
         self._hvcore_name = name
         _started.add(self)
-        if not reduction.process_set.included() or size() == 1:
+        if not reduction.process_set.included() or stays_alone():
             return
         if isinstance(self, torch.optim.SparseAdam):
             # It has to know which rows were used, and a dense gradient does not show that.

@@ -5,7 +5,7 @@ state, and chooses the memory for each tensor. Nothing is overwritten unless all
 """
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._errors import MismatchError
+from .._horovod.outline import Outline, find_misfit
 from .._horovod.world import ProcessSet
 from . import _pickling as pickling
 from ._handles import broadcast_async_, synchronize
@@ -29,7 +30,7 @@ class StateAccess(Protocol):
     parameters: Sequence[Tensor]
     """The tensors to which the state refers, but which are not part of it."""
 
-    def outline(self, is_root: bool) -> Mapping[str, str | None]:
+    def outline(self, is_root: bool) -> Outline:
         """Describes each part that all ranks must have. None matches any description."""
 
     def read(self, is_root: bool) -> Any:
@@ -91,14 +92,9 @@ def _failing_together(process_set: ProcessSet) -> Iterator[None]:
             raise MismatchError(f"the broadcast failed on rank {failed} with {text.decode()}")
 
 
-def _compare(own: Mapping[str, str | None], roots: Mapping[str, str | None]) -> None:
-    for part in {**roots, **own}:
-        here, there = own.get(part, "missing"), roots.get(part, "missing")
-        if here != there and (here is not None or part not in roots):
-            raise MismatchError(
-                f"{part} is {here or 'present'} on this rank, but {there} on the root; "
-                "build the same model and optimizer on all ranks"
-            )
+def _compare(own: Outline, roots: Outline) -> None:
+    if misfit := find_misfit(own, roots, "on this rank", "on the root"):
+        raise MismatchError(f"{misfit}; build the same model and optimizer on all ranks")
 
 
 def _headers_of(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._horovod.newcomer import skip_broadcast
 from .._horovod.objects import allgather_object, broadcast_object
 from .._horovod.world import ProcessSet, global_process_set
 from ._model_state import access_to
@@ -28,7 +29,8 @@ def broadcast_parameters(
     Tensors are overwritten in place, and other entries are replaced. If the ranks differ in their
     keys, or in a tensor's type, shape or layout, all of them raise an error and change nothing.
     """
-    broadcast_state(lambda: access_to(params), root_rank, process_set)
+    if not skip_broadcast(process_set, lambda: access_to(params).contents()):
+        broadcast_state(lambda: access_to(params), root_rank, process_set)
 
 
 def broadcast_optimizer_state(
@@ -42,4 +44,5 @@ def broadcast_optimizer_state(
     The parameter groups, and the tensors that a rank has already, are overwritten in place. `model`
     is ignored, because the other ranks need not have any state beforehand.
     """
-    broadcast_state(lambda: OptimizerAccess(optimizer), root_rank, process_set)
+    if not skip_broadcast(process_set, lambda: OptimizerAccess(optimizer).contents()):
+        broadcast_state(lambda: OptimizerAccess(optimizer), root_rank, process_set)

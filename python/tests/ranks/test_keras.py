@@ -560,6 +560,25 @@ def test_what_is_refused(monkeypatch):
             callback.on_train_begin()
 
 
+@each_kind
+def test_elastic_state_resumes_from_disk(optimizers, tmp_path):
+    directory = hvd.broadcast_object(tmp_path)
+
+    def train_one_epoch(seed):
+        model = compiled(network(seed), hvd.DistributedOptimizer(optimizers.Adam(0.01)))
+        state = hvd.elastic.KerasState(model)
+        state.write_commits_to(directory)
+        state.sync()
+        fit(model, hvd.elastic.CommitStateCallback(state, 100), epochs=1)
+        return model
+
+    whole = compiled(network(0), optimizers.Adam(0.01))
+    fit(whole, whole=True)
+    train_one_epoch(0)
+    for own, wanted in zip(train_one_epoch(1).get_weights(), whole.get_weights(), strict=True):
+        assert_allclose(own, wanted, atol=1e-5)
+
+
 def test_elastic_fit_goes_on_without_a_lost_rank():
     """This comes last, because it shrinks the world. All ranks see the whole batch."""
 

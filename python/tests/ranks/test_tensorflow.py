@@ -374,3 +374,24 @@ def test_the_communicator_never_writes_to_an_immutable_tensor():
         comm.allreduce(ones)
     assert_array_equal(comm.allreduce(ones, np.empty(2, np.float32)), [SIZE, SIZE])
     assert_array_equal(ones, [1, 1])
+
+
+def test_elastic_state_resumes_from_disk(tmp_path):
+    directory = hvd.broadcast_object(tmp_path)
+
+    def synced(*variables):
+        state = hvd.elastic.TensorFlowState(variables, step=0)
+        state.write_commits_to(directory)
+        state.sync()
+        return state
+
+    first = synced(tf.Variable(tf.zeros([20_000])), tf.Variable("old"))
+    first.variables[0].assign(tf.ones([20_000]))
+    first.variables[1].assign("new")
+    first.step = 5
+    first.commit()
+    second = synced(tf.Variable(tf.zeros([20_000])), tf.Variable(""))
+    assert (second.variables[0].numpy() == 1).all()
+    assert (second.variables[1].numpy(), second.step) == (b"new", 5)
+    with pytest.raises(hvcore.UsageError, match=r"variable 0 is float32 \(3,\) in this program"):
+        synced(tf.Variable(tf.zeros([3])), tf.Variable(""))

@@ -322,6 +322,47 @@ def test_optimizer_state_needs_little_extra_memory(has_state):
     assert [float(each[-1]) for each in received + held] == [1] * (2 + len(held))
 
 
+def test_a_state_resumes_from_disk(tmp_path):
+    directory = hvd.broadcast_object(tmp_path)
+
+    def new_state(seed, model_class=Everything):
+        optimizer = torch.optim.Adam([nn.Parameter(torch.ones(20_000))], 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        flat = torch.full([40_000], seed)
+        state = hvd.elastic.TorchState(
+            model_class(seed), optimizer, scheduler=scheduler, halves=flat.split(20_000)
+        )
+        state.write_commits_to(directory)
+        state.sync()
+        return state
+
+    first = new_state(1)
+    train(first.optimizer, 2)
+    first.scheduler.step()
+    first.commit()
+    second = new_state(0)
+    assert_close(second.model.contents(), Everything(1).contents(), rtol=0, atol=0)
+    assert_close(second.optimizer.state_dict(), first.optimizer.state_dict())
+    assert (second.scheduler.last_epoch, second.commit_count()) == (1, 1)
+    assert second.halves[1].data_ptr() == second.halves[0].data_ptr() + 8 * 20_000
+    assert second.halves[1].tolist() == [1] * 20_000
+    with pytest.raises(hvcore.UsageError, match=r"of 'model' is .* in commit 1"):
+        new_state(0, lambda seed: nn.Linear(1, 1))
+
+
+def test_a_sync_needs_at_most_one_extra_copy():
+    elements = 9 * 2**20
+    model = nn.ParameterList([torch.ones(elements)])
+    for contents in [{"model": model}, {"tensor": torch.ones(elements)}]:
+        state = hvd.elastic.TorchState(**contents)
+        hvd.broadcast_(torch.ones(elements), 0)  # This touches the communicator's own buffers.
+        contents.clear()
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident_bytes("VmRSS")
+        state.sync()
+        assert resident_bytes("VmHWM") - before < 1.1 * 4 * elements
+
+
 def test_assignment_saves_and_finds_a_handler():
     state = hvd.elastic.TorchState(nn.Linear(1, 1), scheduler=None, epoch=0)
     state.model = model = nn.Linear(2, 1)

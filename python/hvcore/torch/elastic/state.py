@@ -1,15 +1,17 @@
 """The elastic state of a PyTorch job, and the handlers that save, restore and sync its parts."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from ..._horovod.elastic import ObjectState
+from ..._horovod.elastic import ObjectState, pickling
+from ..._horovod.outline import Outline
+from .. import _pickling as tensor_pickling
 from .._model_state import ModuleAccess
 from .._optimizer_state import OptimizerAccess
-from ..functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from ..functions import broadcast_optimizer_state, broadcast_parameters
 from .sampler import ElasticSampler
 
 __all__ = [
@@ -45,15 +47,32 @@ class StateHandler:
         self.save()
 
 
-class _SavingHandler(StateHandler):
-    """Saves when it is made, so that it can always restore."""
+class _PortableHandler(StateHandler):
+    """Can take its state from any rank or from a file. It saves when it is made."""
+
+    _saved: Any
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.save()
 
+    def sync(self) -> None:
+        self._broadcast(0)
 
-class ModelStateHandler(_SavingHandler):
+    def _broadcast(self, root: int) -> None:
+        raise NotImplementedError
+
+    def _outline(self) -> Outline:
+        return {}
+
+    def _export_commit(self) -> Any:
+        return self._saved
+
+    def _import_commit(self, exported: Any) -> None:
+        self._saved = exported
+
+
+class ModelStateHandler(_PortableHandler):
     """The handler of a module."""
 
     def save(self) -> None:
@@ -62,11 +81,20 @@ class ModelStateHandler(_SavingHandler):
     def restore(self) -> None:
         ModuleAccess(self.value).restore(self._saved)
 
-    def sync(self) -> None:
-        broadcast_parameters(self.value, 0)
+    def _broadcast(self, root: int) -> None:
+        broadcast_parameters(self.value, root)
+
+    def _outline(self) -> Outline:
+        return ModuleAccess(self.value).outline(is_root=False)
+
+    def _export_commit(self) -> Any:
+        return tensor_pickling.dumps(self._saved)
+
+    def _import_commit(self, exported: Any) -> None:
+        self._saved = tensor_pickling.loads(*exported)
 
 
-class OptimizerStateHandler(_SavingHandler):
+class OptimizerStateHandler(_PortableHandler):
     """The handler of an optimizer. It keeps the parameter groups that a script may hold."""
 
     def save(self) -> None:
@@ -75,11 +103,23 @@ class OptimizerStateHandler(_SavingHandler):
     def restore(self) -> None:
         OptimizerAccess(self.value).restore(self._saved)
 
-    def sync(self) -> None:
-        broadcast_optimizer_state(self.value, 0)
+    def _broadcast(self, root: int) -> None:
+        broadcast_optimizer_state(self.value, root)
+
+    def _outline(self) -> Outline:
+        outline = OptimizerAccess(self.value).outline(is_root=False)
+        parts = {part: None if text == "lazy" else text for part, text in outline.items()}
+        return {"the class": type(self.value).__name__, **parts}
+
+    def _export_commit(self) -> Any:
+        return tensor_pickling.dumps(self._saved, OptimizerAccess(self.value).parameters)
+
+    def _import_commit(self, exported: Any) -> None:
+        data, tensors = exported
+        self._saved = tensor_pickling.loads(data, tensors, OptimizerAccess(self.value).parameters)
 
 
-class SamplerStateHandler(_SavingHandler):
+class SamplerStateHandler(_PortableHandler):
     """The handler of a sampler, and of any other object that has `load_state_dict`."""
 
     def save(self) -> None:
@@ -88,9 +128,16 @@ class SamplerStateHandler(_SavingHandler):
     def restore(self) -> None:
         self.value.load_state_dict(copy.deepcopy(self._saved))
 
-    def sync(self) -> None:
-        self.value.load_state_dict(broadcast_object(self.value.state_dict(), name="elastic.state"))
+    def _broadcast(self, root: int) -> None:
+        state_dict = pickling.broadcast(self.value.state_dict(), root, "elastic.state")
+        self.value.load_state_dict(state_dict)
 
+    def _outline(self) -> Outline:
+        is_sampler = isinstance(self.value, ElasticSampler)
+        return {"the number of samples": str(len(self.value.dataset))} if is_sampler else {}
+
+
+_PORTABLE_HANDLERS = ModelStateHandler, OptimizerStateHandler, SamplerStateHandler
 
 _MakeHandler = Callable[[Any], StateHandler]
 _registry: list[tuple[type, _MakeHandler]] = [
@@ -173,9 +220,54 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             if isinstance(handler.value, torch.nn.Module | torch.optim.Optimizer):
                 handler.value.zero_grad()
+            elif isinstance(handler, SamplerStateHandler):
+                # Loading makes a sampler divide the remaining samples among the present ranks.
+                handler.value.load_state_dict(copy.deepcopy(handler.value.state_dict()))
         super().on_reset()
 
-    def sync(self) -> None:
-        for handler in self._handlers.values():
-            handler.sync()
-        super().sync()
+    def _portable_handlers(self) -> dict[str, _PortableHandler]:
+        return {
+            name: handler
+            for name, handler in self._handlers.items()
+            if isinstance(handler, _PortableHandler) and type(handler) in _PORTABLE_HANDLERS
+        }
+
+    def _is_portable(self) -> bool:
+        return super()._is_portable() and len(self._portable_handlers()) == len(self._handlers)
+
+    def _outline(self) -> dict[str, str | None]:
+        outline = super()._outline()
+        for name, handler in self._handlers.items():
+            outline[f"the attribute {name!r}"] = "an object that is restored in place"
+            if isinstance(handler, _PortableHandler):
+                outline |= {
+                    f"{part} of {name!r}": text for part, text in handler._outline().items()
+                }
+        return outline
+
+    def _keys_of_contents(self) -> set[Hashable]:
+        keys: set[Hashable] = set()
+        for value in (handler.value for handler in self._handlers.values()):
+            if isinstance(value, torch.nn.Module):
+                keys.update(dict(ModuleAccess(value).contents()))
+            elif isinstance(value, torch.optim.Optimizer):
+                keys.update(dict(OptimizerAccess(value).contents()))
+        return keys
+
+    def _export_commit(self) -> dict[str, Any]:
+        commits = {name: each._export_commit() for name, each in self._portable_handlers().items()}
+        return super()._export_commit() | {"handlers": commits}
+
+    def _import_commit(self, exported: dict[str, Any]) -> None:
+        for name, handler in self._portable_handlers().items():
+            handler._import_commit(exported["handlers"][name])
+        super()._import_commit(exported)
+
+    def _broadcast(self, root: int) -> None:
+        portable = self._portable_handlers()
+        for name, handler in self._handlers.items():
+            if name in portable:
+                portable[name]._broadcast(root)
+            else:
+                handler.sync()  # A state that is not portable is synced only from rank 0.
+        super()._broadcast(root)
