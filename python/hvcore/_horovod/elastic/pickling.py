@@ -17,6 +17,7 @@ Bytes = NDArray[np.uint8]
 
 _LARGE = 64 << 10  # A smaller array is copied into the pickle, which is faster than another call.
 _CHUNK = 8 << 20
+_DEVICES = "cpu", "cuda"
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -27,30 +28,33 @@ class _Pickler(cloudpickle.Pickler):
         """
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.TypedStorage):
-            storage = value._untyped_storage
-            if storage.device.type in ("cpu", "cuda") and storage.nbytes() > 0:
-                return _typed_storage, (storage, value.dtype)
-        elif torch is not None and isinstance(value, torch.UntypedStorage):
+            if value._untyped_storage.device.type in _DEVICES:
+                return _typed_storage, (value._untyped_storage, value.dtype)
+        elif torch and isinstance(value, torch.UntypedStorage) and value.device.type in _DEVICES:
             memory = np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(value.cpu()))
-            return _untyped_storage, (memory, value.is_cuda)
+            return _byte_storage, (memory, value.is_cuda)
         return super().reducer_override(value)
 
 
 # Commit files refer to the next two functions by their names.
 
 
-def _untyped_storage(memory: Bytes, is_cuda: bool) -> Any:
-    """A CUDA storage goes to the current GPU. A small one is copied, so that it can be resized."""
+def _byte_storage(memory: Bytes, is_cuda: bool) -> Any:
+    """Returns a typed storage of bytes, which is what PyTorch unpickles an untyped one as.
+
+    A CUDA storage goes to the current GPU. A small one is copied, so that it can be resized.
+    """
     torch = importlib.import_module("torch")
-    storage = torch.from_numpy(np.require(memory, requirements="W")).untyped_storage()
+    tensor = torch.from_numpy(np.require(memory, requirements="W"))
     if is_cuda:
-        return storage.cuda()
-    return storage if memory.size >= _LARGE else storage.clone()
+        return tensor.cuda()._typed_storage()
+    return (tensor if memory.size >= _LARGE else tensor.clone())._typed_storage()
 
 
-def _typed_storage(storage: Any, dtype: Any) -> Any:
+def _typed_storage(bytes_storage: Any, dtype: Any) -> Any:
     torch = importlib.import_module("torch")
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    untyped = bytes_storage._untyped_storage
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
 def dumps(value: Any) -> list[Bytes]:
