@@ -1,10 +1,13 @@
 """Jobs that admit newcomers and let ranks leave."""
 
 import json
+import subprocess
 
 import pytest
-from growing import run_growing_job
+from growing import ON_HOSTS, run_growing_job
 from launching import PYTHON, run
+
+IMPORTS = {"torch": "torch._dynamo", "tensorflow": "tensorflow keras"}
 
 
 def assert_finished(outcomes, names, *lines):
@@ -38,9 +41,23 @@ def test_process_sets_and_callbacks_follow_the_ranks(tmp_path):
 def test_bad_newcomers_do_no_harm(tmp_path):
     job = run_growing_job(tmp_path, "growth.py", "1+x,3+y,6+z", first="ab", newcomers="xyz")
     assert_finished(job, "ab", "ranks ab sizes 222222222222", "repeated 0")
-    assert [job[name].status for name in "xyz"] == [1, 137, 1]
+    assert [job[name].status for name in "xyz"] == [1, -9, 1]
     assert "MismatchError" in job["x"].output and "'bias'" in job["x"].output
     assert "hvd.elastic.is_newcomer()" in job["z"].output
+
+
+def test_a_job_below_its_minimum_waits_for_a_newcomer(tmp_path):
+    options = {"first": "ab", "newcomers": "c", "HVCORE_MIN_SIZE": "2"}
+    job = run_growing_job(tmp_path, "growth.py", "4!b", "replace", **options)
+    assert_finished(job, "ac", "ranks ac sizes 222222222222")
+    assert "repeated 1" in job["a"].output
+
+
+def test_a_newcomer_that_stops_does_no_harm(tmp_path):
+    options = {"first": "ab", "newcomers": "s", "HVCORE_ADMISSION_TIMEOUT": "1"}
+    job = run_growing_job(tmp_path, "growth.py", "1+s", **options)
+    assert_finished(job, "ab", "ranks ab sizes 222222222222", "repeated 0")
+    assert "an admission has failed" in job["a"].output
 
 
 def test_a_newcomer_that_is_too_late_ends_quietly(tmp_path):
@@ -71,16 +88,24 @@ def test_a_communicator_grows(tmp_path):
     assert_left(job["a"])
 
 
-@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
+@pytest.mark.parametrize("framework", IMPORTS)
 def test_a_framework_grows_from_one_rank(framework, tmp_path):
-    job = run_growing_job(tmp_path, f"{framework}_growth.py", first="a", newcomers="b")
+    program = f"{framework}_growth.py"
+    job = run_growing_job(tmp_path, program, first="a", newcomers="b", imports=IMPORTS[framework])
     assert_finished(job, "ab", "finished on 2")
 
 
 def test_fashion_mnist_goes_from_two_ranks_to_four_to_three_on_two_hosts(tmp_path):
-    hosts = {"a": 0, "b": 0, "c": 1, "d": 1}
-    program = "fashion_mnist_growth.py"
-    job = run_growing_job(tmp_path, program, first="ab", newcomers="cd", hosts=hosts)
+    if subprocess.run([ON_HOSTS, "true"], check=False).returncode == 77:
+        pytest.skip("no network namespaces")
+    job = run_growing_job(
+        tmp_path,
+        "fashion_mnist_growth.py",
+        first="ab",
+        newcomers="cd",
+        hosts={"a": "h0", "b": "h0", "c": "h1", "d": "h1"},
+        imports=IMPORTS["torch"],
+    )
     assert_finished(job, "acd")
     assert_left(job["b"])
     reports = [json.loads(job[name].output.splitlines()[-1]) for name in "acd"]

@@ -17,11 +17,15 @@ from hvcore import _horovod as hvd
 from hvcore._horovod import elastic
 
 PLAN = {int(step): rest for step, *rest in re.findall(r"(\d+)(\W)(\w+)", sys.argv[1])}
-OTHER_MODEL, DIES_WHILE_LOADING, EARLY_COLLECTIVE = "xyz"
+OTHER_MODEL, DIES_WHILE_LOADING, EARLY_COLLECTIVE, STOPPED = "xyzs"
 
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def signal_to(name, number):
+    os.kill(int(Path(f"{name}.pid").read_text()), number)
 
 
 class Fuse:
@@ -51,6 +55,7 @@ class OwnState(elastic.State):
         vars(self).update(hvd.broadcast_object({name: getattr(self, name) for name in self.names}))
 
 
+Path(f"{NAME}.pid").write_text(str(os.getpid()))
 hvd.init()
 is_newcomer = elastic.is_newcomer()
 assert is_newcomer == ("HVCORE_JOB_HOSTS" in os.environ)
@@ -72,6 +77,8 @@ def train(state):
     while state.step < 12:
         action, names = PLAN.get(state.step, "  ")
         if action == "!" and NAME in names:
+            if "replace" in sys.argv:
+                Path("c.gate").touch()
             die()
         state.weights = state.weights + comm.allreduce(np.ones(50_000)) / comm.size
         state.sizes += (comm.size,)
@@ -79,6 +86,8 @@ def train(state):
         state.step += 1
         if action == "+":
             let_in(names)
+            if names == STOPPED:
+                signal_to(STOPPED, signal.SIGSTOP)
         elif action == "-" and NAME in names:
             elastic.request_leave()
         elif action == "~" and NAME in names:
@@ -91,6 +100,8 @@ def train(state):
 
 await_turn()
 train(state)
+if hvd.rank() == 0 and Path(f"{STOPPED}.pid").exists():
+    signal_to(STOPPED, signal.SIGKILL)
 assert (state.weights == 12).all()
 print("ranks", "".join(hvd.allgather_object(NAME)), "sizes", "".join(map(str, state.sizes)))
 print("repeated", len(steps_here) - len(set(steps_here)))

@@ -350,6 +350,20 @@ def test_a_state_resumes_from_disk(tmp_path):
         new_state(0, lambda seed: nn.Linear(1, 1))
 
 
+def test_a_state_comes_from_the_rank_with_the_newest_commit():
+    model = Everything(RANK)
+    optimizer = torch.optim.SGD(model.parameters(), RANK + 1)
+    sampler = ElasticSampler(range(4))
+    sampler.set_epoch(RANK)
+    state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, step=RANK)
+    for _ in range(RANK):
+        state.commit()
+    state._sync_from(1)
+    assert_close(model.contents(), Everything(1).contents(), rtol=0, atol=0)
+    assert (optimizer.param_groups[0]["lr"], sampler.epoch) == (2, 1)
+    assert (state.step, state.commit_count()) == (1, 1)
+
+
 def test_a_sync_needs_at_most_one_extra_copy():
     elements = 9 * 2**20
     model = nn.ParameterList([torch.ones(elements)])
