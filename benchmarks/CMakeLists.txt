@@ -7,6 +7,10 @@ foreach(benchmark footprint shapes simulation)
   target_link_libraries(${benchmark} PRIVATE core)
 endforeach()
 
+add_executable(growth_benchmark growth.cpp)
+target_include_directories(growth_benchmark PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(growth_benchmark PRIVATE core every_backend)
+
 # These benchmarks alternate between hvcore's collectives and MPI's.
 if(TARGET hvcore::mpi)
   foreach(benchmark sweep step arithmetic async_start)

@@ -22,7 +22,8 @@ inline constexpr const char* usage = R"(usage: fashion_mnist [OPTION]...
   --batch N          examples in a step, over all ranks (120)
   --steps N          stop after N steps, and print the loss of each
   --int8             send gradients between hosts in 8 bits
-If a rank is lost the others carry on, unless mpirun started them.)";
+If a rank is lost the others carry on, unless mpirun started them.
+With HVCORE_GROWTH, ranks can also be added and removed while it trains.)";
 
 struct options {
   std::filesystem::path data = "/usr/share/datasets/fashion-mnist";

@@ -30,7 +30,8 @@ struct job {
   dataset test;
 };
 
-/// Trains on one communicator, starting from a checkpoint. Each recovery makes a new trainer.
+/// Trains on one communicator, starting from a checkpoint. A recovery or a resize makes a new
+/// trainer.
 template <network Network, class Communicator>
 class trainer {
  public:

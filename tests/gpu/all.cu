@@ -2,6 +2,7 @@
 
 #include "gpu/failures.cu"
 #include "gpu/graphs.cu"
+#include "gpu/growth.cu"
 #include "gpu/kernels.cu"
 #include "gpu/messages.cu"
 #include "gpu/nccl.cu"

@@ -14,22 +14,34 @@
  * another rank needs it for a quorum, since until then it looks like a pause. And a rank casts its
  * first vote as soon as it is in a group, since the others may ignore that vote.
  *
+ * An admission (resizer.hpp) is a recovery whose first new group also has the newcomers, if all old
+ * ranks have voted. A newcomer enters that group once it knows that all old ranks have. Otherwise
+ * it retires, as a rank that leaves on request does. To the others, that is a crash.
+ *
  * Where the code could stop a rank for several reasons, the model may leave some out. It thus has
  * every behaviour of the code, and more.
  *
  * RANKS        The number of ranks.
+ * NEWCOMERS    How many of those, the last ones, are newcomers. The default is 0.
  * DECISIONS    The most rounds that one rank goes through, over all generations.
  * PROGRESS     Reports an error if the job recovers twice, which shows that the model can do that.
+ *              With newcomers, the first time is their admission.
  *
  * Each of these leaves out one rule, without which the job can split:
  * NO_QUORUM    The ranks that go on must be a quorum.
  * NO_MOVED     A rank that has sent "moved" does not count as dead.
  * NO_EXCLUDED  A rank that has sent "excluded" does not count as dead, even if it is no longer a
  *              member. (From a member, that message makes the receiver throw.)
+ * NO_CONFIRMATION  A newcomer votes only once it knows that all old ranks have adopted its group.
  */
+
+#ifndef NEWCOMERS
+#define NEWCOMERS 0
+#endif
 
 #define GENERATIONS 2 /* The groups of generation 2 train, but do not recover. */
 #define EVERYONE ((1 << RANKS) - 1)
+#define OLD_RANKS (EVERYONE >> NEWCOMERS)
 #define HAS(set, rank) (((set) >> (rank)) & 1)
 #define COUNT(set) (HAS(set, 0) + HAS(set, 1) + HAS(set, 2) + HAS(set, 3))
 #define LOWEST(set) ((set) & -(set))
@@ -165,9 +177,15 @@ inline decide() {
   fi
 }
 
+/* The group in which the old ranks meet the newcomers. */
+#define GROWN NAME(0, 1, EVERYONE)
+#define IS_WAITING (!HAS(OLD_RANKS, me) && GEN == 0)
+#define IS_ADMISSION (GEN == 0 && ROUND == 2 && MEMBERS == OLD_RANKS)
+
 inline adopt() {
-  rank[me].in_[GEN + 1].group = NAME(OWN.group, ROUND - 1, MEMBERS);
-  rank[me].in_[GEN + 1].decision[0] = MEMBERS;
+  rank[me].in_[GEN + 1].group =
+    (IS_WAITING || IS_ADMISSION -> GROWN : NAME(OWN.group, ROUND - 1, MEMBERS));
+  rank[me].in_[GEN + 1].decision[0] = RANKS_OF(rank[me].in_[GEN + 1].group);
   GEN++;
   ROUND = 1;
   holds = true;
@@ -181,7 +199,7 @@ inline adopt() {
      assert((OWN.decision[0] & ~training) == 0);
      training = OWN.decision[0];
 #ifdef PROGRESS
-     assert(GEN < 2)
+     assert(GEN < 2 || (NEWCOMERS > 0 && (training & ~OLD_RANKS) == 0))
 #endif
   :: else
   fi
@@ -192,15 +210,25 @@ inline forget() {
   missing = 0; outcome = 0; present = 0; holds = 0
 }
 
-#define IS_ALIVE (!HAS(crashed, me) && GEN < GENERATIONS)
+#define IS_ALIVE (!HAS(crashed, me) && !IS_WAITING && GEN < GENERATIONS)
 #define HAS_DECIDED (OWN.decision[ROUND] != 0)
 #define HAS_AGREED (ROUND > 1 && (OWN.decision[ROUND] & UNANIMOUS) && HAS(OWN.yes, ROUND))
+
+#ifdef NO_CONFIRMATION
+#define HAS_INVITED(r) (rank[r].in_[0].decision[1] == OLD_RANKS)
+#else
+#define HAS_INVITED(r) (rank[r].generation > 0 && rank[r].in_[1].group == GROWN)
+#endif
+#define LETS_IN(r) (!HAS(OLD_RANKS, r) || HAS_INVITED(r))
+#define MAY_ENTER (LETS_IN(0) && LETS_IN(1) && LETS_IN(2) && LETS_IN(RANKS - 1))
 
 proctype survivor(byte me) {
   /* These are 0 between steps, so that they add no states. */
   byte choice, crashed_before, other, gone, missing, outcome, present, holds;
 end:
   do
+  :: d_step { IS_WAITING && !HAS(crashed, me) && MAY_ENTER ->
+              rank[me].decisions = 2; adopt(); forget() }
   :: atomic { IS_ALIVE && HAS_DECIDED && !HAS_AGREED && rank[me].decisions < DECISIONS ->
               vote(); forget() }
   :: atomic { IS_ALIVE && !HAS_DECIDED -> decide(); forget() }
@@ -212,8 +240,8 @@ init {
   byte me;
   atomic {
     for (me : 0 .. RANKS - 1) {
-      rank[me].in_[0].decision[0] = EVERYONE;
-      rank[me].in_[0].votes = 1;
+      rank[me].in_[0].decision[0] = OLD_RANKS;
+      rank[me].in_[0].votes = HAS(OLD_RANKS, me);
       run survivor(me)
     }
   }

@@ -39,7 +39,7 @@ struct fault {
   std::chrono::microseconds delay;
 
   /// If this is not 0, the fault comes instead just before the victim sends its message with this
-  /// number, counted from 1 at the start of its recovery.
+  /// number, counted from 1 at the start of its recovery, of its first resize, or of a newcomer.
   int at_message = 0;
 };
 
@@ -76,7 +76,8 @@ struct plan {
         faults{{fault_kind::kill, 3, phase::idle, {}}, aimed} {}
 
   [[nodiscard]] const fault* aimed_at(int rank) const {
-    return faults.back().at_message != 0 && faults.back().victim == rank ? &faults.back() : nullptr;
+    const bool is_aimed = !faults.empty() && faults.back().at_message != 0;
+    return is_aimed && faults.back().victim == rank ? &faults.back() : nullptr;
   }
 
   [[nodiscard]] int size() const { return static_cast<int>(hosts.size()); }
@@ -90,7 +91,8 @@ struct plan {
     }
     for (const fault& each : faults) {
       text += std::string("; ") + kinds[static_cast<int>(each.kind)] + " rank " +
-              std::to_string(each.victim) + " in " + phases[static_cast<int>(each.during)];
+              std::to_string(each.victim);
+      text += first_ranks == 0 ? std::string(" in ") + phases[static_cast<int>(each.during)] : "";
       text += each.at_message != 0 ? " at message " + std::to_string(each.at_message) : "";
     }
     return text;
@@ -100,6 +102,7 @@ struct plan {
   std::vector<int> hosts;  ///< This gives the host of each rank.
   bool background_thread;
   std::vector<fault> faults;
+  int first_ranks = 0;  ///< If the job can grow, the ranks from this number on are newcomers.
 };
 
 }  // namespace faults

@@ -40,6 +40,9 @@ struct shared_status {
   std::array<std::atomic<int>, max_ranks> attempts;  ///< How often the rank has begun to train.
   std::atomic<bool> timed_out;  ///< It is set if any rank's first error was a timeout.
   std::atomic<bool> may_finish;
+  std::array<std::atomic<bool>, max_ranks> must_leave;
+  std::array<std::atomic<bool>, max_ranks> has_left;
+  std::atomic<bool> has_repeated_step;
 };
 
 class rank_process {
@@ -64,6 +67,13 @@ class rank_process {
       note(problem);
     } catch (const hvcore::timeout_error& problem) {
       note(problem);
+    } catch (const hvcore::left_job&) {
+      status_.has_left[id_] = true;
+    } catch (const hvcore::backend_error& problem) {
+      if (!can_grow()) {
+        throw;
+      }
+      note(problem);  // The rank was left out of a resize, or has given up as a newcomer.
     }
     // A thread that has been joined may be listed for a moment longer.
     for (int look = 0; look < 1000 && resources_held() != before; ++look) {
@@ -88,6 +98,9 @@ class rank_process {
     return count;
   }
 
+  [[nodiscard]] bool can_grow() const { return job_.first_ranks != 0; }
+  [[nodiscard]] bool is_newcomer() const { return can_grow() && id_ >= job_.first_ranks; }
+
   void enter(phase next) { status_.phases[id_] = next; }
 
   void note(const hvcore::error& problem) {
@@ -102,10 +115,18 @@ class rank_process {
   }
 
   void train_elastically() {
-    const test::scoped_environment launch{{"HVCORE_RANK", std::to_string(id_)},
-                                          {"HVCORE_SIZE", std::to_string(job_.size())},
-                                          {"HVCORE_JOB", "faults"},
-                                          {"HVCORE_ADDRESS", "10.0.0.1:29600"}};
+    const bool is_one_host = job_.backend == hvcore::backend_kind::shm;
+    const char* const scope = is_one_host ? "host" : "network";
+    const char* const hosts = is_one_host ? "127.0.0.1" : "10.0.0.1,10.0.0.2,10.0.0.3";
+    const test::scoped_environment launch{
+        {"HVCORE_RANK", std::to_string(id_)},
+        {"HVCORE_SIZE", std::to_string(can_grow() ? job_.first_ranks : job_.size())},
+        {"HVCORE_JOB", "faults"},
+        {"HVCORE_ADDRESS", "10.0.0.1:29600"},
+        {"HVCORE_GROWTH", can_grow() ? scope : ""},
+        {"HVCORE_SECRET", can_grow() ? "faults" : ""},
+        {"HVCORE_JOB_HOSTS", is_newcomer() ? hosts : ""},
+        {"HVCORE_ELASTIC_TIMEOUT", "8"}};
     // This rank must still be waiting when its link comes back, since that is the dangerous case.
     const fault* aimed = job_.aimed_at(id_);
     const bool is_cut_victim = aimed != nullptr && aimed->kind == fault_kind::cut;
@@ -115,26 +136,43 @@ class rank_process {
                        .start_timeout = hvcore::seconds(1),
                        .background_thread = job_.background_thread,
                        .log_level = hvcore::log_level::off});
-    status_.finished_with[id_] = hvcore::run_elastic(comm, state_, [&](communicator& current) {
+    const auto take_aim = [&] {
+      if (aimed != nullptr) {
+        messages_until_stop = std::exchange(aimed, nullptr)->at_message;
+      }
+    };
+    const auto attempt = [&](communicator& current) {
       messages_until_stop = 0;
       ++status_.attempts[id_];
       try {
         return train(current);
       } catch (const hvcore::error& problem) {
-        if (aimed != nullptr) {
-          messages_until_stop = std::exchange(aimed, nullptr)->at_message;
-        }
+        take_aim();
         note(problem);
         enter(phase::recovery);
         throw;
+      } catch (const hvcore::detail::resize_interrupt&) {
+        take_aim();
+        throw;
       }
-    });
+    };
+    hvcore::elastic_options options;
+    if (can_grow()) {
+      options.should_leave = [&] { return status_.must_leave[id_].load(); };
+    }
+    if (is_newcomer()) {
+      take_aim();
+    }
+    status_.finished_with[id_] = hvcore::run_elastic(comm, state_, attempt, options);
   }
 
   unsigned train(communicator& comm) {
     unsigned members = 1U << id_;
     comm.allreduce(hvcore::tensor_view(&members, {}), {.name = "members"});
     test::expect_equal(std::popcount(members), comm.size());
+    if (step_ < furthest_step_) {
+      status_.has_repeated_step = true;
+    }
     hvcore::fusion_buffer buffer = comm.make_fusion_buffer(4 << 20);
     const hvcore::tensor_view<unsigned> fused = buffer.allocate<unsigned>(300'000);
     std::vector<unsigned> own(300'000);
@@ -146,7 +184,8 @@ class rank_process {
       transfer(comm, step_ % 2 == 0 ? fused : hvcore::tensor_view(own), members);
       pass_round_the_ring(comm);
       scan_gather_and_scatter(comm);
-      if (++step_ % 2 == 0) {
+      furthest_step_ = ++step_;
+      if (step_ % 2 == 0) {
         state_.commit();
       }
       int may_finish = status_.may_finish ? 1 : 0;
@@ -216,6 +255,7 @@ class rank_process {
   hvcore::elastic_state state_;
   std::uint64_t step_ = 0;
   std::uint64_t sum_ = 0;
+  std::uint64_t furthest_step_ = 0;
 };
 
 }  // namespace faults
