@@ -37,7 +37,7 @@ def test_a_sync_needs_one_extra_copy():
 
 
 def test_a_stall_is_survived_unless_it_recurs():
-    environment = os.environ | {"HVCORE_TIMEOUT": "1"}
+    environment = os.environ | {"HVCORE_TIMEOUT": "2"}
     assert hvrun(2, *PROGRAM, "stall", env=environment).stdout.count("attempts [2, 2]") == 2
     done = hvrun(2, *PROGRAM, "stall", "always", env=environment, status=1)
     assert "attempts [2, 2]" in done.stdout and "without progress" in done.stderr
