@@ -428,3 +428,9 @@ def test_sampler():
     assert (len(sampler), sampler.num_samples, sampler.total_size) == (2, 2, 2 * SIZE)
     assert sampler.remaining_indices == list(range(SIZE, 2 * SIZE + 1))
     assert list(sampler) == [SIZE + RANK, SIZE + RANK - 1 if RANK else 2 * SIZE]
+
+
+def test_a_large_plain_tensor_can_be_resized_after_a_sync():
+    state = hvd.elastic.ObjectState(history=torch.full((20_000,), float(RANK)))
+    state.sync()
+    assert not state.history.resize_(30_000)[:20_000].any()

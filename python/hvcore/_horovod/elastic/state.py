@@ -212,6 +212,8 @@ class ObjectState(State):
         """Overwrites the state with that of rank `root`."""
         if self._bcast_object is None:
             vars(self).update(pickling.broadcast(self._values(), root, "elastic.values"))
+            if rank() != root:  # A tensor that lies in the received bytes could not be resized.
+                vars(self).update(copy.deepcopy(self._values()))
         else:
             vars(self).update(self._bcast_object(self._values()))
 
