@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -45,6 +46,52 @@ inline cuda_stream stream_at(stream_address address) {
 /// A wait runs Python's signal handlers this often.
 inline constexpr seconds signal_interval{0.05};
 
+/// Keeps the calls whose Python objects have died before the calls finished. That happens if Ctrl-C
+/// comes just as a call is returned. Destroying such a request would block, with the GIL held.
+/// The GIL guards the list.
+class orphaned_calls {
+ public:
+  /// Takes over both arguments, unless the request can be destroyed at once.
+  static void adopt_if_pending(borrowed_tensors& tensors, any_request& request) {
+    if (is_pending(request)) {
+      all().push_back({std::move(tensors), std::move(request)});
+    }
+  }
+
+  /// Frees the tensors and the names of the calls that have finished since.
+  static void sweep() {
+    if (all().empty()) {
+      return;
+    }
+    std::list<orphan> finished;  // Freeing a tensor may run Python code, which may come back here.
+    for (auto next = all().begin(); next != all().end();) {
+      if (const auto each = next++; !is_pending(each->request)) {
+        finished.splice(finished.end(), all(), each);
+      }
+    }
+  }
+
+ private:
+  struct orphan {
+    borrowed_tensors tensors;
+    any_request request;
+  };
+
+  /// The list is never destroyed, because that would happen after the interpreter has ended.
+  static std::list<orphan>& all() {
+    static auto* const list = new std::list<orphan>();
+    return *list;
+  }
+
+  static bool is_pending(any_request& request) try {
+    return !std::visit(
+        [](auto& each) { return detail::request_access::wait_until_queued(each, seconds::zero()); },
+        request);
+  } catch (const usage_error&) {
+    return false;  // This thread may not use the communicator, so the destructor will not wait.
+  }
+};
+
 /// Holds a request of any kind, and the tensors that it uses. The caller must hold the GIL, which
 /// is released while the request is polled or waited for. Python's signal handlers run during a
 /// wait. If one of them raises an exception, the call stays pending.
@@ -55,6 +102,16 @@ class pending_call {
         tensors_(std::move(tensors)),
         request_(std::move(started)),
         has_finished_(has_finished) {}
+
+  pending_call(const pending_call&) = delete;
+  pending_call& operator=(const pending_call&) = delete;
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): without memory, the process cannot go on safely.
+  ~pending_call() {
+    if (!has_finished_ && !listener_) {
+      orphaned_calls::adopt_if_pending(tensors_, request_);
+    }
+  }
 
   /// Returns the GPU of the call's tensors.
   [[nodiscard]] std::optional<int> gpu() const { return gpu_; }

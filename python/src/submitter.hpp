@@ -331,6 +331,7 @@ class submitter {
   template <class Result>
   started submit(borrowed_tensors& held, detail::call call,
                  std::unique_ptr<detail::output_allocator> outputs) const {
+    orphaned_calls::sweep();
     call.result = outputs.get();
     call.own_timeout = timeout_;
     call.details = details_;

@@ -8,6 +8,18 @@ def test_groups_on_one_store_and_a_dead_rank():
     assert done.stdout.count("checked") == 1
 
 
+def test_the_exit_completes_collectives_and_reports_their_errors():
+    program = """
+import torch, torch.distributed as dist
+dist.init_process_group("hvcore")
+tensor = torch.tensor([7 - dist.get_rank()])
+dist.all_reduce(torch.ones(3 + dist.get_rank()), async_op=True)
+dist.broadcast(tensor, 0, async_op=dist.get_rank() == 0)
+assert tensor == 7
+"""
+    assert hvrun(2, PYTHON, "-c", program).stderr.count("asynchronous call failed") == 2
+
+
 def test_an_old_torch_is_told_which_version_is_needed():
     program = """
 import torch, torch.distributed as dist

@@ -11,19 +11,20 @@ from .base import collective
 from .movement import Movement
 from .reductions import Reductions
 from .tensors import memory, only, values
-from .work import Work
+from .work import MessageWork, Work
 
 
 class Backend(Reductions, Movement):
     """Adds the messages and the barriers to the collectives of its bases."""
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        call = self._submitters[True].send(values(only(tensors)), peer, f"tag {tag}", 0)
-        return self._message_work(call, tensors)
+        call = self._message_submitter.send(values(only(tensors)), peer, f"tag {tag}", 0)
+        return self._message_work(call, tensors, f"send tag {tag} to rank {peer}")
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        call = self._submitters[True].recv(memory(only(tensors)), peer, f"tag {tag}", 0)
-        return self._message_work(call, tensors)
+        call = self._message_submitter.recv(memory(only(tensors)), peer, f"tag {tag}", 0)
+        sender = "any rank" if peer == ANY_RANK else f"rank {peer}"
+        return self._message_work(call, tensors, f"receive tag {tag} from {sender}")
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, ANY_RANK, tag)
@@ -45,5 +46,6 @@ class Backend(Reductions, Movement):
             opts.timeout = timedelta(milliseconds=1)
         self.barrier(opts).wait()
 
-    def _message_work(self, call: Call, tensors: list[Tensor]) -> Work:
-        return Work(self._comm._request(None, call, identity), tensors)
+    def _message_work(self, call: Call, tensors: list[Tensor], what: str) -> Work:
+        request = self._comm._request(None, call, identity)
+        return MessageWork(request, tensors, self._comm, what, self._timeout)

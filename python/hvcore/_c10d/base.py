@@ -1,7 +1,10 @@
 """What all methods of the backend have in common: the communicator, and how a call is made."""
 
+import atexit
 import functools
+import os
 import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -19,7 +22,21 @@ from .work import Backlog, Work
 Self = TypeVar("Self", bound="BackendBase")
 Arguments = ParamSpec("Arguments")
 
-_FOR_EVER = timedelta(days=36500)
+_FOR_EVER = timedelta(days=3650)
+
+_backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_backlogs.clear)
+
+
+@atexit.register
+def _finish_collectives() -> None:
+    """Completes the calls that other ranks may be waiting for, before the communicators end.
+
+    The program may be exiting with an error, so it waits only briefly.
+    """
+    if getattr(sys, "last_value", None) is None:
+        for backlog in list(_backlogs):
+            backlog.collect(backlog.snapshot(), timedelta(seconds=5))
 
 
 def collective(
@@ -62,7 +79,11 @@ class BackendBase(TorchBackend):
         )
         self._backlog = Backlog()
         self._collectives = 0
+        self._message_submitter = self._comm._submitter.with_options(
+            False, _FOR_EVER.total_seconds(), ""
+        )
         self.set_timeout(timeout)
+        _backlogs.add(self._backlog)
 
     @property
     def options(self) -> TorchBackend.Options:

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from datetime import timedelta
 
-import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .._communicator import Communicator, connect_group, ended_by_ctrl_c
@@ -88,12 +87,15 @@ class _StoreAllgather:
     def _wait_for(self, keys: dict[int, str]) -> None:
         try:
             self._store.wait(list(keys.values()), self._timeout)
-        except dist.DistStoreError as error:
+        except RuntimeError as error:  # Each kind of store has an error of its own.
             missing = [rank for rank, key in keys.items() if not self._store.check([key])]
-            raise self._timeout_error(missing or self._absent_ranks()) from error
+            if self._prefix:  # Rank 0 is only held up by the ranks that have not come at all.
+                missing = [rank for rank in missing if self._is_absent(rank)] or missing
+            if missing:
+                raise self._timeout_error(missing) from error
 
-    def _absent_ranks(self) -> list[int]:
-        return [rank for rank in range(self._size) if rank != self._rank]
+    def _is_absent(self, rank: int) -> bool:
+        return rank != 0 and not self._store.check([f"{self._prefix}/0/{rank}"])
 
     def _timeout_error(self, missing: Iterable[int]) -> CollectiveTimeoutError:
         return CollectiveTimeoutError(

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from .._errors import Error, WaitTimeoutError
+from .._communicator import Communicator
+from .._errors import CollectiveTimeoutError, Error, WaitTimeoutError
 from .._request import Request
 
 _future_lock = threading.Lock()
@@ -27,8 +28,12 @@ rely on NCCL's futures, which are complete at once, so that all calls come from 
 order. They therefore get complete futures here too."""
 
 
+def _log_failure(error: Error) -> None:
+    logging.getLogger("hvcore").error("hvcore: an asynchronous call failed: %s", error)
+
+
 class Work(dist.Work):
-    """One call. The request's result is the sender for a receive, and otherwise of no interest."""
+    """One call, whose `outputs` are complete once the request has been waited for."""
 
     _promise: Future[None] | None = None  # Setting this completes the future.
     _future: Future[list[Tensor]] | None = None
@@ -61,14 +66,15 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    def source_rank(self) -> int:
-        return int(self._request.wait())
-
     def get_future(self) -> Future[list[Tensor]]:
         request, outputs = self._request, self._outputs
 
         def outcome(_: object) -> list[Tensor]:
-            request.wait()
+            try:
+                request.wait()
+            except Error as error:
+                _log_failure(error)  # It may be that nobody ever reads the future.
+                raise
             return outputs
 
         with _future_lock:
@@ -101,6 +107,43 @@ class Work(dist.Work):
                     self._future.wait()
 
 
+class MessageWork(Work):
+    """A send or a receive. As with Gloo, the group's time limit counts only while it is waited for.
+
+    A receive may therefore be posted long before its message is due.
+    """
+
+    def __init__(
+        self,
+        request: Request[Any],
+        tensors: list[Tensor],
+        comm: Communicator,
+        what: str,
+        limit: float,
+    ) -> None:
+        super().__init__(request, tensors)
+        self._comm = comm
+        self._what = what
+        self._limit = limit
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            return super().wait(timeout or timedelta(seconds=self._limit))
+        except WaitTimeoutError:
+            if timeout:
+                raise
+        report = (
+            f"timeout: rank {self._comm.rank} has waited to {self._what}. "
+            f"The time limit of the call is {self._limit:g} s."
+        )
+        self._comm.shutdown(report)
+        raise CollectiveTimeoutError(report)
+
+    def source_rank(self) -> int:
+        self.wait()
+        return int(self._request.wait())
+
+
 class Backlog:
     """The collectives of a group for which nobody has waited yet."""
 
@@ -124,10 +167,15 @@ class Backlog:
         return list(self._works)
 
     @staticmethod
-    def collect(works: list[Work]) -> None:
-        """Waits for `works`, and logs their errors, since their owners may never ask."""
+    def collect(works: list[Work], limit: timedelta | None = None) -> None:
+        """Waits for `works`, and logs their errors, since their owners may never ask.
+
+        It gives up at the first that takes longer than `limit`.
+        """
         for each in works:
             try:
-                each.wait()
+                each.wait(limit)
             except Error as error:
-                logging.getLogger("hvcore").error("an asynchronous collective failed: %s", error)
+                _log_failure(error)
+                if isinstance(error, WaitTimeoutError):
+                    return

@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import weakref
 from datetime import timedelta
 
 import numpy as np
@@ -139,3 +140,17 @@ def test_blocking_calls_take_the_fast_path():
         assert alone._native.fast_path_calls() == 2
         alone.allreduce_async(np.ones(2)).wait()
         assert alone._native.fast_path_calls() == 2
+
+
+def test_a_call_whose_object_dies_goes_on_without_blocking(comm):
+    """Ctrl-C can come just as the native module returns the object, and then destroys it."""
+    incoming = np.zeros(1)
+    comm._blocking._submitter.recv(incoming, comm.rank, "orphan", 0)
+    watched = weakref.ref(incoming)
+    comm.send(np.ones(1), comm.rank, name="orphan")
+    comm.send(np.ones(1), comm.rank, name="later")
+    comm.recv(np.ones(1), comm.rank, name="later")
+    assert incoming[0] == 1
+    del incoming
+    comm.barrier()
+    assert watched() is None

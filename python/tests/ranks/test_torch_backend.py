@@ -310,10 +310,11 @@ def test_all_to_all_fails_only_for_the_pair_that_disagrees():
     check_group_works()
 
 
-def test_a_mismatch_fails_the_future():
+def test_a_mismatch_fails_the_future_and_is_logged(caplog):
     future = dist.all_reduce(torch.ones(N), async_op=True).get_future()
     with pytest.raises(RuntimeError, match=r"\[3\] on rank 0"):
         future.then(lambda done: done.value()).wait()
+    assert "an asynchronous call failed" in caplog.text
     check_group_works()
 
 
@@ -367,16 +368,14 @@ def test_a_timeout_says_who_is_missing(call):
             check_group_works(group)
 
 
-def test_a_short_limit_does_not_apply_to_older_calls():
+def test_the_limit_of_a_message_counts_only_during_its_wait():
     group, tensor = dist.new_group(), torch.zeros(1)
-    receive = dist.irecv(tensor, (RANK - 1) % SIZE, group)
-    dist.set_timeout(timedelta(milliseconds=1), group)
+    receive = dist.irecv(tensor, (RANK - 1) % SIZE, with_group_timeout(group))
     with pytest.raises(hvcore.WaitTimeoutError):
-        receive.wait(timedelta(seconds=0.6))
-    dist.set_timeout(timedelta(seconds=60), group)
+        receive.wait(4 * BRIEF)
     dist.barrier()
-    dist.send(torch.ones(1), (RANK + 1) % SIZE, group)
-    assert receive.wait() and tensor.item() == 1
+    dist.isend(torch.ones(1), (RANK + 1) % SIZE, group).wait(timedelta(seconds=60))
+    assert receive.wait(timedelta(seconds=60)) and tensor.item() == 1
 
 
 def test_a_subgroup_needs_only_its_members_and_names_world_ranks():

@@ -40,7 +40,8 @@ class cuda_backend : public Host {
       : Host(std::move(host)), device_(device) {}
 
   /// Takes over `host`, and leaves the GPU alone until attach_gpu() is called. The ranks connect
-  /// their GPUs in their first collective on them. The tests use this to imitate the Python package.
+  /// their GPUs in their first collective on them. The tests use this to imitate the Python
+  /// package.
   cuda_backend(Host host, attach_later /*tag*/) : Host(std::move(host)), attaches_later_(true) {}
 
   /// The communicator calls this on all ranks, after it has connected `Host`.
