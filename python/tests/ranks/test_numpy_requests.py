@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import time
 import weakref
 from datetime import timedelta
 
@@ -113,13 +114,14 @@ def test_a_callback_gets_the_error_and_its_own_is_logged(comm, caplog):
             request.wait()
         errors.put(caught.value)
 
-    logged = threading.Event()
-    caplog.handler.addFilter(lambda record: logged.set() or "ZeroDivision" in repr(record.exc_info))
     request = comm.allreduce_async(np.ones(comm.rank + 1))
     request.add_done_callback(lambda _: 1 / 0)
     request.add_done_callback(keep_error)
     assert "shape" in str(errors.get(timeout=60))
-    assert logged.wait(60)
+    deadline = time.monotonic() + 60
+    while "ZeroDivisionError" not in caplog.text:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 def test_callbacks_need_the_progress_thread():
