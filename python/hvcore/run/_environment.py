@@ -9,7 +9,9 @@ import secrets
 import socket
 from contextlib import suppress
 
-# Maps each fact about a rank's place in the job to the variables that hold it.
+from ._layout import Place
+
+# Maps each field of a Place to the variables that hold it.
 VARIABLES_OF_FACT = {
     "rank": ["HOROVOD_RANK", "RANK", "ROLE_RANK"],
     "size": ["HOROVOD_SIZE", "WORLD_SIZE", "ROLE_WORLD_SIZE"],
@@ -56,38 +58,34 @@ def new_job_name() -> str:
     return f"hvrun-{secrets.token_hex(8)}"
 
 
+def job_variables(first_host: str) -> dict[str, str]:
+    """Returns the name, the secret and the meeting place of a new job.
+
+    Rank 0 runs on `first_host`.
+    """
+    return {
+        "HVCORE_JOB": new_job_name(),
+        "HVCORE_SECRET": secrets.token_hex(32),
+        "MASTER_ADDR": first_host,
+        "MASTER_PORT": str(_free_port()),
+    }
+
+
 def job_environment(first_host: str, variables: dict[str, str]) -> dict[str, str]:
     """Returns the environment that all ranks share, with `variables` in it.
 
     Rank 0 runs on `first_host`. The user's own choice of a meeting place or a secret is kept.
     """
     environment = _inherited() | variables
-    defaults = {
-        "HVCORE_JOB": new_job_name(),
-        "HVCORE_SECRET": secrets.token_hex(32),
-        "MASTER_ADDR": first_host,
-        "MASTER_PORT": str(_free_port()),
-    }
-    for name, value in defaults.items():
+    for name, value in job_variables(first_host).items():
         if not environment.get(name, "").strip():
             environment[name] = value
     return environment
 
 
-def variables_on_one_host(rank: int, size: int) -> dict[str, str]:
-    """Returns the variables that give a rank its place in a job that hvrun starts itself."""
-    facts = {
-        "rank": rank,
-        "size": size,
-        "local_rank": rank,
-        "local_size": size,
-        "cross_rank": 0,
-        "cross_size": 1,
-        "host_index": 0,
-        "host_count": 1,
-        "host_name": "localhost",
-    }
-    variables = {"HVCORE_RANK": str(rank), "HVCORE_SIZE": str(size)}
+def rank_variables(place: Place) -> dict[str, str]:
+    """Returns the variables that give a rank its place in the job."""
+    variables = {"HVCORE_RANK": str(place.rank), "HVCORE_SIZE": str(place.size)}
     for fact, names in VARIABLES_OF_FACT.items():
-        variables.update(dict.fromkeys(names, str(facts[fact])))
+        variables.update(dict.fromkeys(names, str(getattr(place, fact))))
     return variables

@@ -15,7 +15,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from . import _output
-from ._environment import job_environment, new_job_name, variables_on_one_host
+from ._environment import job_environment, new_job_name, rank_variables
+from ._layout import lay_out
 
 _TERMINATING = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
 _FORWARDED = [signal.SIGUSR1, signal.SIGUSR2]
@@ -72,7 +73,7 @@ class _Job:
         options = self._options
         process = self._running[rank] = subprocess.Popen(
             options.command,
-            env=environment | variables_on_one_host(rank, options.num_proc),
+            env=environment | rank_variables(lay_out(["localhost"] * options.num_proc)[rank]),
             stdin=None if rank == 0 else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -1,0 +1,53 @@
+"""Makes the variables, and uses the files, by which a launcher adds ranks and removes them.
+
+docs/elastic.md describes them.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ._driver import Limits
+
+# These files lie in a directory that belongs to one worker.
+LEAVE_FILE = "leave"
+STATUS_FILE = "status"
+
+# The driver enforces the elastic timeout, which is the wait for slots. The ranks wait this many
+# seconds longer, because a newcomer needs time to start.
+_TIME_TO_START = 300
+
+
+def growth_variables(limits: Limits, spans_hosts: bool = True) -> dict[str, str]:
+    """Returns the variables that every worker of a job that can grow needs."""
+    return {
+        "HOROVOD_ELASTIC": "1",
+        "HVCORE_GROWTH": "network" if spans_hosts else "host",
+        "HVCORE_MIN_SIZE": str(limits.min_size),
+        "HVCORE_ELASTIC_TIMEOUT": f"{min(limits.timeout, 1e7) + _TIME_TO_START:.0f}",
+    }
+
+
+def newcomer_variables(job_addresses: Iterable[str]) -> dict[str, str]:
+    """Returns what makes a worker look for its job at these addresses, if there are any."""
+    hosts = ",".join(dict.fromkeys(job_addresses))
+    return {"HVCORE_JOB_HOSTS": hosts} if hosts else {}
+
+
+def file_variables(directory: Path) -> dict[str, str]:
+    return {
+        "HVCORE_LEAVE_FILE": str(directory / LEAVE_FILE),
+        "HVCORE_STATUS_FILE": str(directory / STATUS_FILE),
+    }
+
+
+def ask_to_leave(directory: Path) -> None:
+    (directory / LEAVE_FILE).touch()
+
+
+def last_status(directory: Path) -> str:
+    """Returns the last whole line of a worker's status file, or nothing if there is none."""
+    try:
+        lines = (directory / STATUS_FILE).read_text(errors="replace").split("\n")
+    except FileNotFoundError:
+        return ""
+    return lines[-2] if len(lines) > 1 else ""
