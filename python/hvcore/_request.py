@@ -37,21 +37,24 @@ class CallsInFlight:
     def release_name(self, name: str) -> None:
         """Makes `name` usable again if its call has finished, even if nobody has waited for it."""
         call = self._by_key.get(name)
-        if call is not None:
-            self._collect(call)
+        if call is not None and self._collect(call):
+            self.remove(name, call)
 
     def add(self, name: str | None, call: _core.Call) -> Hashable:
-        """Keeps `call`, and returns the key with which to remove it. A message has no `name`."""
-        key = name or call
-        if name is None:
+        """Keeps `call`, and returns the key with which to remove it. A message has no `name`.
+
+        A call that has finished already is not kept, and its key is None.
+        """
+        if name is None and self._messages:
             self._drop_oldest_messages()
-            self._messages[key] = call
-        else:
-            self._by_key[key] = call
-        if len(self._by_key) + len(self._messages) >= self._sweep_at:
-            self._sweep()
         if self._on_gpu:
             self.drop_finished_on_gpu()
+        if call.has_finished:
+            return None
+        key = name or call
+        (self._messages if name is None else self._by_key)[key] = call
+        if len(self._by_key) + len(self._messages) >= self._sweep_at:
+            self._sweep()
         return key
 
     def keep_while_on_gpu(self, call: _core.Call) -> None:
@@ -92,10 +95,12 @@ class CallsInFlight:
         self._sweep_at = max(64, 2 * (len(self._by_key) + len(self._messages)))
 
     @staticmethod
-    def _collect(call: _core.Call) -> None:
-        """Tests the call. If it has finished, that makes its name usable again."""
-        with suppress(Error):  # The call's own Request raises the error.
-            call.test()
+    def _collect(call: _core.Call) -> bool:
+        """Returns whether the call has finished. If so, its name is now usable again."""
+        try:
+            return call.test()
+        except Error:  # The call's own Request raises the error.
+            return call.is_finished()
 
 
 class Request(Generic[Result]):
@@ -126,7 +131,7 @@ class Request(Generic[Result]):
     ) -> None:
         self._owner = owner  # The call would fail if its communicator were destroyed.
         self._in_flight = in_flight
-        self._key = None if call.has_finished else in_flight.add(name, call)
+        self._key = in_flight.add(name, call)
         self._call = call
         self._convert: Callable[[Any], Result] | None = convert
         self._producer = producer
