@@ -57,7 +57,7 @@ def test_no_orphan_is_left(number):
     [
         ("-np 0 true", "not a positive"),
         ("-np 2", "a command"),
-        ("-np 2 --host-discovery-script ./find true", "--min-np"),
+        ("-np 2 --host-discovery-script ./find --mpi true", "cannot use --mpi"),
         ("-np 2 --config-file=a.yaml true", "HVCORE_*"),
         ("-np 5 -H a:2,b:2 true", "only 4 slots"),
         ("-np 1 -H=-oProxyCommand=x:1 true", "neither host:slots"),

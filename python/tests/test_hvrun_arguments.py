@@ -1,11 +1,14 @@
 """Parses horovodrun's command lines and MPI's hostfiles. These tests start no process."""
 
+import math
 import shlex
 import socket
 
 import pytest
 
 from hvcore.run._arguments import parse, variables_of
+from hvcore.run._driver import Limits
+from hvcore.run._hosts import parse_discovered
 
 ACCEPTED = """
 -np 2, --num-proc 2, -cb, --check-build, --verbose, --disable-cache, --start-timeout 60,
@@ -19,16 +22,17 @@ ACCEPTED = """
 --mpi-args=-v, --tcp, --binding-args=-v, --log-level DEBUG, --log-with-timestamp,
 --log-without-timestamp, --log-hide-timestamp, --no-log-hide-timestamp, -prefix-timestamp,
 --prefix-output-with-timestamp, -H a:2, --hosts a:2, -hostfile hosts, --hostfile hosts, --gloo,
---mpi, --host a:2, -Ha:2, -p22, -n 2, --num-p=2, --fusion 8, --no-torus, --verb, --
+--mpi, --host a:2, -Ha:2, -p22, -n 2, --num-p=2, --fusion 8, --no-torus, --verb, --max-np 4,
+--max-num-proc 4, --reset-limit 0, --blacklist-cooldown-range 1 9,
+--host-discovery-script ./find, --
 """
 NOTED = """
 --autotune-log-file a.csv, --autotune-warmup-samples 3, --autotune-steps-per-sample 9,
 --autotune-bayes-opt-max-samples 9, --autotune-gaussian-process-noise 0.5, --elastic-timeout 9,
---gloo-timeout-seconds 90, --num-nccl-streams 2, --thread-affinity 1
+--gloo-timeout-seconds 90, --num-nccl-streams 2, --thread-affinity 1, --slots-per-host 2
 """
 REJECTED = """
---config-file a.yaml, --max-np 4, --max-num-proc 4, --slots-per-host 2, --slots 2, --reset-limit 1,
---blacklist-cooldown-range 1 9, --host-discovery-script ./find, --jsrun, --network-interfaces=a,b
+--config-file a.yaml, --jsrun, --network-interfaces=a,b
 """
 # All of these are flags of hvrun too, or abbreviations of several.
 COMMAND = ["train", "--log", "-np", "9", "--no", "--help", "--", "-v", "--host", ":"]
@@ -139,3 +143,71 @@ def test_a_hostfile_must_be_text_with_a_host(hostfile, capsys):
     for content, wanted in [("a\n".encode("utf-16"), "UTF-8"), (b"# a\n", "no host")]:
         hostfile.write_bytes(content)
         assert wanted in error_of(capsys, "-np", 1, "--hostfile", hostfile, "train")
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "uses_mpirun"),
+    [
+        ("", {}, True),
+        ("--gloo", {}, False),
+        ("--min-np 1", {}, False),
+        ("--max-np 2", {}, False),
+        ("", {"PATH": "/no/mpirun"}, False),
+        ("--gloo --mpi", {}, True),
+        ("--gloo --mpi-args=-v", {}, True),
+        ("--gloo", {"SLURM_JOB_ID": "7"}, True),
+        ("--gloo", {"OMPI_MCA_plm_rsh_agent": "kubexec"}, True),
+    ],
+)
+def test_who_starts_ranks_on_other_hosts(monkeypatch, flags, variables, uses_mpirun):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert parse(f"-np 2 -H 127.0.0.2:2 {flags} train".split()).mpi == uses_mpirun
+
+
+def test_the_limits_of_an_elastic_job(monkeypatch, capsys):
+    def limits(flags):
+        return parse(f"-np 2 {flags} train".split()).limits
+
+    assert limits("--min-np 1") is None
+    assert limits("--host-discovery-script find") == Limits(2, 2, None, 600)
+    flags = "--min-np 1 --max-np 4 --elastic-timeout 9 --reset-limit 0 --blacklist 1.5 9"
+    assert limits(flags) == Limits(2, 1, 4, 9, 0, (1.5, 9))
+    assert limits("--max-np 2 --elastic-timeout 0").timeout == math.inf
+    monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "2min")
+    assert limits("--max-np 2").timeout == 120
+    for flags, wanted in [
+        ("--max-np 1", "--max-np is 1, but -np is 2"),
+        ("--reset-limit -1", "not a whole number"),
+        ("--max-np 2 --elastic-timeout soon", "not a number of seconds"),
+        ("--blacklist-cooldown-range 0.5 9", "from 1 to 3600"),
+        ("--blacklist-cooldown-range 9 1", "the lower one first"),
+        ("--host-discovery-script find -H a:2", "replaces -H"),
+    ]:
+        assert wanted in error_of(capsys, "-np", 2, *flags.split(), "train")
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("", ""),
+        ("\n a:2 \r\n\r\n\tb\r\na:2\nb:3", "a:2 b:3"),
+        ("a : 2  # spot\n# none\nb slots=4\nc:0\nann@d", "a:2 b:4 ann@d:3"),
+        ("10.0.0.1:1\n[fe80::1]:2", "10.0.0.1:1 fe80::1:2"),
+    ],
+)
+def test_discovered_hosts(text, wanted):
+    assert " ".join(f"{host.login}:{host.slots}" for host in parse_discovered(text, 3)) == wanted
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *["-oProxyCommand=x", "$(reboot)", "'b'", "b;c", "b:-1", "b:two", "b:2,c:2", "b 2"],
+        *["No resources found", "b:50051", "a:3", "\x1b[32mb"],
+    ],
+)
+def test_a_bad_discovered_line_is_quoted(line):
+    with pytest.raises(ValueError) as error:
+        parse_discovered(f"a:2\n\n{line}\n", 1)
+    assert f"line 3, {line!r}" in str(error.value)

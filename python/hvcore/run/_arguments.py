@@ -1,15 +1,31 @@
 """Parses hvrun's command line, which follows that of horovodrun."""
 
 import argparse
+import math
+import os
 import re
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import __version__
+from .._errors import UsageError
 from . import _flags
+from ._driver import Limits
+from ._environment import seconds_in
 from ._hosts import parse_host_list, read_hostfile
+
+# With a variable that starts like one of these, mpirun may reach hosts that ssh cannot.
+_SIGNS_OF_OTHER_STARTERS = (
+    "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "OMPI_MCA_plm", "PRTE_MCA_plm",
+    "HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP",
+)  # fmt: skip
+
+
+class _RaisingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
 
 
 class _Rejected(argparse.Action):
@@ -30,6 +46,18 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _whole_number(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if (seconds := seconds_in(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return seconds
+
+
 def _interface(text: str) -> str:
     if "," in text:
         raise argparse.ArgumentTypeError(
@@ -39,26 +67,44 @@ def _interface(text: str) -> str:
     return text
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("hvrun", "hvrun -np RANKS [options] COMMAND...")
+def _add_elastic_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("elastic jobs").add_argument
+    add("--min-np", "--min-num-proc", type=_count, help="let the job go on with this many ranks")
+    add("--max-np", "--max-num-proc", type=_count, help="let the job grow to this many ranks")
+    add("--host-discovery-script", metavar="COMMAND", help="prints a host:slots on each line")
+    add("--slots-per-host", metavar="N", type=_count, help="for hosts that it prints alone")
+    add("--reset-limit", metavar="N", type=_whole_number, help="the most changes of the ranks")
+    add("--elastic-timeout", metavar="SECONDS", type=_seconds, help="the longest wait for slots")
+    add(
+        "--blacklist-cooldown-range",
+        metavar=("LOW", "HIGH"),
+        nargs=2,
+        type=_seconds,
+        help="let a host on which a rank has failed come back after this many seconds",
+    )
+
+
+def _parser(kind: type[argparse.ArgumentParser]) -> argparse.ArgumentParser:
+    parser = kind("hvrun", "hvrun -np RANKS [options] COMMAND...")
     add = parser.add_argument
     add("-v", "--version", action="version", version=__version__)
     add("-cb", "--check-build", action="store_true", help="list the backends that were built")
     add("-np", "--num-proc", type=_count, help="the number of ranks")
-    add("--min-np", "--min-num-proc", type=_count, help="let the job go on with this many ranks")
     add("--output-filename", metavar="DIR", type=Path, help="also write DIR/rank.N/std{out,err}")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
     add("--verbose", action="store_true", help="say what is started")
 
-    mpi = parser.add_argument_group("handed to mpirun")
-    places = mpi.add_mutually_exclusive_group()
+    _add_elastic_flags(parser)
+
+    remote = parser.add_argument_group("other hosts")
+    places = remote.add_mutually_exclusive_group()
     places.add_argument("-H", "--hosts", "--host", type=parse_host_list, help="a:2,b:4")
     places.add_argument("-hostfile", "--hostfile", dest="hosts", metavar="FILE", type=read_hostfile)
-    mpi.add_argument("--mpi", action="store_true", help="use mpirun on this host too")
-    mpi.add_argument("--mpi-args", default="", help="further arguments for mpirun")
-    mpi.add_argument("--binding-args", help="how mpirun binds ranks; by default it does not")
-    mpi.add_argument("-p", "--ssh-port", type=_count)
-    mpi.add_argument("-i", "--ssh-identity-file")
+    remote.add_argument("--mpi", action="store_true", help="use mpirun on this host too")
+    remote.add_argument("--mpi-args", default="", help="further arguments for mpirun")
+    remote.add_argument("--binding-args", help="how mpirun binds ranks; by default it does not")
+    remote.add_argument("-p", "--ssh-port", type=_count)
+    remote.add_argument("-i", "--ssh-identity-file")
 
     settings = parser.add_argument_group("settings")
     settings.add_argument(
@@ -83,11 +129,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _precedes_value(parser: argparse.ArgumentParser, word: str) -> bool:
-    """Returns whether `word` is a flag that takes a value, or an abbreviation of such a flag."""
+def _values_after(parser: argparse.ArgumentParser, word: str) -> int:
+    """Returns how many values follow `word`, which is a flag or an abbreviation of one."""
     actions = parser._option_string_actions
     meant = [word] if word in actions else [flag for flag in actions if flag.startswith(word)]
-    return any(actions[flag].nargs != 0 for flag in meant)
+    counts = [actions[flag].nargs for flag in meant]
+    return max((count if isinstance(count, int) else 1 for count in counts), default=0)
 
 
 def _split(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -101,29 +148,79 @@ def _split(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[list[
         word = rest.pop(0)
         if word == "--":
             break
-        if not rest or not _precedes_value(parser, word):
-            own.append(word)
-        elif word in ("--mpi-args", "--binding-args"):
+        if rest and word in ("--mpi-args", "--binding-args"):
             own.append(f"{word}={rest.pop(0)}")  # argparse would take the value for a flag.
         else:
-            own += [word, rest.pop(0)]
+            count = _values_after(parser, word)
+            own += [word, *rest[:count]]
+            del rest[:count]
     return own, rest
 
 
-def _needs_no_mpirun(options: argparse.Namespace) -> bool:
-    """Returns whether hvrun can itself start the ranks on the hosts that were given."""
-    if any(host.user or host.port for host in options.hosts):
+def _needs_mpirun(options: argparse.Namespace) -> bool:
+    """Returns whether mpirun starts a job although --mpi was not given."""
+    hosts = options.hosts or []
+    if options.min_np or options.limits or not shutil.which("mpirun"):
         return False
-    if all(host.is_loopback for host in options.hosts):
+    if all(host.is_loopback and host.is_local for host in hosts):
+        return False
+    # Even if the only host is this one, the program may be one that needs MPI's launcher.
+    if not getattr(options, "--gloo"):
         return True
-    # If this host is given by its name, the program may be one that needs MPI's launcher.
-    avoids_mpi = options.min_np or getattr(options, "--gloo") or not shutil.which("mpirun")
-    return bool(avoids_mpi) and all(host.is_this_host() for host in options.hosts)
+    is_wanted = (
+        options.mpi_args
+        or options.binding_args is not None
+        or not shutil.which("ssh")
+        or any(name.startswith(_SIGNS_OF_OTHER_STARTERS) for name in os.environ)
+    )
+    return bool(is_wanted) and not all(host.is_local for host in hosts)
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
-    """Returns the options, or exits with a message if they are invalid."""
-    parser = _parser()
+def _elastic_timeout(options: argparse.Namespace) -> float:
+    seconds: float | None = options.elastic_timeout
+    for name in ["HVCORE_ELASTIC_TIMEOUT", "HOROVOD_ELASTIC_TIMEOUT"]:
+        if seconds is None and (text := os.environ.get(name, "").strip()):
+            seconds = seconds_in(text)
+            if seconds is None:
+                raise UsageError(f"{name} is {text!r}, which is not a number of seconds")
+    return Limits.timeout if seconds is None else seconds or math.inf
+
+
+def _limits(options: argparse.Namespace) -> Limits | None:
+    """Returns the limits of a job that can gain ranks, or None for any other job."""
+    script, cooldown = options.host_discovery_script, options.blacklist_cooldown_range
+    can_grow = bool(script or options.max_np or cooldown)
+    if script is not None and (options.hosts or not script.strip()):
+        raise UsageError("--host-discovery-script needs a command, and replaces -H and --hostfile")
+    for flag, has_no_effect, reason in [
+        ("--slots-per-host", options.slots_per_host and not script, "there is no discovery script"),
+        ("--elastic-timeout", options.elastic_timeout and not can_grow, "the job cannot grow"),
+    ]:
+        if has_no_effect:
+            print(f"hvrun: {flag} has no effect: {reason}", file=sys.stderr)
+    if not can_grow:
+        return None
+    if options.max_np and options.max_np < options.num_proc:
+        raise UsageError(f"--max-np is {options.max_np}, but -np is {options.num_proc}")
+    return Limits(
+        start_size=options.num_proc,
+        min_size=options.min_np or options.num_proc,
+        max_size=options.max_np,
+        timeout=_elastic_timeout(options),
+        reset_limit=options.reset_limit,
+        cooldown=cooldown and tuple(cooldown),
+    )
+
+
+def parse(
+    arguments: list[str], exits: bool = True, prefers_mpirun: bool = True
+) -> argparse.Namespace:
+    """Returns the options. If they are invalid, it exits with a message or raises UsageError.
+
+    In the result, `mpi` says whether mpirun starts the ranks, and `limits` whether the job can
+    grow. `hosts` is None if all ranks run on this host.
+    """
+    parser = _parser(argparse.ArgumentParser if exits else _RaisingParser)
     own, command = _split(parser, arguments)
     options = parser.parse_args(own)
     if options.check_build:
@@ -141,13 +238,18 @@ def parse(arguments: list[str]) -> argparse.Namespace:
                 f"-np is {options.num_proc}, but the hosts have only {slots} slots; a host has one "
                 "unless you give more, as in host:4, [IPv6]:4 or host slots=4"
             )
-        if _needs_no_mpirun(options):
+    try:
+        options.limits = _limits(options)
+    except UsageError as error:
+        parser.error(str(error))
+    if options.mpi and (options.min_np or options.limits):
+        parser.error("mpirun ends a job that loses a rank, so an elastic job cannot use --mpi")
+    options.mpi = options.mpi or (prefers_mpirun and _needs_mpirun(options))
+    if options.hosts and not options.limits:
+        # mpirun gets this host's other names as they were given.
+        hosts = options.hosts
+        if all((host.is_loopback or not options.mpi) and host.is_local for host in hosts):
             options.hosts = None
-    if (options.hosts or options.mpi) and options.min_np:
-        parser.error(
-            "mpirun ends a job that loses a rank, so --min-np works only on one host and without "
-            "--mpi; on several hosts, use srun --kill-on-bad-exit=0 or start each rank yourself"
-        )
     return options
 
 

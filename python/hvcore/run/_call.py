@@ -1,15 +1,24 @@
 """Carries a function to the ranks, and each rank's result or exception back to the caller."""
 
+import io
+import linecache
+import marshal
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from .._errors import CollectiveError, CollectiveTimeoutError, Error, PeerError, UsageError
+
+# A rank that hvrun starts writes its pickled Outcome to this file.
+OUTCOME_VARIABLE = "HVRUN_OUTCOME_FILE"
+OUTCOME_FILE = "outcome"
 
 
 class RankError(Error):
@@ -54,6 +63,22 @@ class Outcome:
         return error
 
 
+class _CallPickler(cloudpickle.CloudPickler):
+    """Keeps the file name of code, which cloudpickle may drop, so that tracebacks show it."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            return _load_code, (sys.implementation.cache_tag, marshal.dumps(value))
+        return super().reducer_override(value)
+
+
+def _load_code(interpreter: str, data: bytes) -> Any:
+    if interpreter != sys.implementation.cache_tag:
+        own = sys.implementation.cache_tag
+        raise UsageError(f"the function was compiled by {interpreter}, but this rank runs {own}")
+    return marshal.loads(data)
+
+
 def pack_call(
     function: Callable[..., Any],
     args: Iterable[Any] | None = None,
@@ -62,9 +87,11 @@ def pack_call(
     """Pickles the call `function(*args, **kwargs)`, or raises a UsageError."""
     if not callable(function):
         raise UsageError(f"the ranks need a function to call, not {type(function).__name__}")
-    call = (function, () if args is None else tuple(args), dict(kwargs or {}))
+    call = (function, () if args is None else tuple(args), dict(kwargs or {}), _cell_sources())
     try:
-        return bytes(cloudpickle.dumps(call))
+        with io.BytesIO() as file:
+            _CallPickler(file).dump(call)
+            return file.getvalue()
     except Exception as error:
         raise UsageError(
             f"the function, its arguments or a variable that it uses cannot be pickled: {error}; "
@@ -75,11 +102,18 @@ def pack_call(
 def evaluate(call: bytes) -> Outcome:
     """Makes a call that pack_call() has pickled. SystemExit and KeyboardInterrupt propagate."""
     try:
-        function, args, kwargs = pickle.loads(call)
+        function, args, kwargs, sources = pickle.loads(call)
         del call  # The arguments may be large.
+        linecache.cache.update(sources)
         return Outcome(_pickled_result(function(*args, **kwargs)))
     except Exception as error:
         return _failure(error)
+
+
+def read_outcome(data: bytes) -> Outcome:
+    outcome = pickle.loads(data)
+    assert isinstance(outcome, Outcome)
+    return outcome
 
 
 def first_error(outcomes: Mapping[int, Outcome]) -> RankError | None:
@@ -92,6 +126,12 @@ def first_error(outcomes: Mapping[int, Outcome]) -> RankError | None:
         return None
     rank = min(failed, key=lambda each: outcomes[each].is_secondary)
     return outcomes[rank].error(rank)
+
+
+def _cell_sources() -> dict[str, Any]:
+    """Returns the code of a notebook's cells, which tracebacks and `inspect` find in no file."""
+    entries = linecache.cache.copy().items()
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
 
 
 def _pickled_result(result: object) -> bytes:

@@ -94,10 +94,14 @@ class _Ban:
 
 
 class Driver:
-    """Keeps a job on the slots that its hosts offer. Use it from one thread."""
+    """Keeps a job on the slots that its hosts offer. Use it from one thread.
 
-    def __init__(self, limits: Limits) -> None:
+    With `hosts_are_fixed`, the job does not wait for slots unless a cooldown can bring some back.
+    """
+
+    def __init__(self, limits: Limits, hosts_are_fixed: bool = False) -> None:
         self._limits = limits
+        self._can_gain_slots = not hosts_are_fixed or limits.cooldown is not None
         self._hosts: dict[str, int] = {}
         self._blacklist: dict[str, _Ban] = {}
         self._wanted: list[_Slot] = []  # These slots should have workers. A change is a reset.
@@ -106,6 +110,7 @@ class Driver:
         self._joining: set[Worker] = set()
         self._leaving: set[Worker] = set()
         self._last_reports: dict[Worker, str] = {}
+        self._trained: set[Worker] = set()  # These have reported the end of the training.
         self._started = 0
         self._resets = 0
         self._has_begun = False
@@ -126,6 +131,8 @@ class Driver:
         self._last_reports[worker] = word = line.partition(" ")[0].strip()
         if word in ("member", "finished"):
             self._joining.discard(worker)
+        if word == "finished":
+            self._trained.add(worker)
 
     def admitted(self, worker: Worker) -> None:
         """Reports that a newcomer has joined the job and has its state."""
@@ -165,7 +172,7 @@ class Driver:
     def decide(self, now: float) -> Decision:
         """Returns what to do. Call it after each report, and about once a second."""
         if self._is_finishing():
-            self._finish()
+            self._finish(now)
         elif self._has_begun:
             self._adjust(now)
         elif not self._running:
@@ -200,9 +207,12 @@ class Driver:
         available = len({*self._wanted, *(each.slot for each in listed)})
         self._await_slots(available, self._limits.min_size, now)
 
-    def _finish(self) -> None:
+    def _finish(self, now: float) -> None:
+        if self._has_trained and now - self._last_exit > _REPORT_DELAY:
+            # The job has finished without these, which are stopped or cut off.
+            self._joining.update(set(self._running) - self._trained)
         if all(worker in self._joining for worker in self._running):
-            self._dismiss(self._staying())
+            self._next.cancel += self._running
             self._next.is_over = True
 
     def _choose_slots(self, now: float) -> None:
@@ -254,7 +264,9 @@ class Driver:
             self._short_since = None
             return
         shortage = f"the job needs {needed} slots and has {available}"
-        if self._short_since is None:
+        if not self._can_gain_slots:
+            self._fail(shortage)
+        elif self._short_since is None:
             self._short_since = now
             self._next.notes.append(f"{shortage}; waiting up to {self._limits.timeout:g} s")
         elif now - self._short_since >= self._limits.timeout:
@@ -280,6 +292,7 @@ class Driver:
         self._running.remove(worker)
         self._joining.discard(worker)
         self._leaving.discard(worker)
+        self._trained.discard(worker)
         return self._last_reports.pop(worker, None)
 
     def _is_finishing(self) -> bool:

@@ -41,21 +41,13 @@ IGNORED_VALUES = {
     "--autotune-log-file": _TUNING,
     "--autotune-steps-per-sample": _TUNING,
     "--autotune-warmup-samples": _TUNING,
-    "--elastic-timeout": "use --start-timeout, which also limits a recovery",
     "--gloo-timeout-seconds": "use --stall-check-shutdown-time-seconds, which is 1800 by default",
     "--num-nccl-streams": "a communicator has one stream",
     "--thread-affinity": "use taskset, or --binding-args with --mpi",
 }
 
-_GROWTH = "jobs shrink but do not grow; use --min-np, or restart from a checkpoint"
 # Maps each flag that is rejected to what the user should do instead.
 REJECTED = {
-    "--blacklist-cooldown-range": _GROWTH,
     "--config-file": "use flags, or HVCORE_* variables",
-    "--host-discovery-script": _GROWTH,
     "--jsrun": "start the program with jsrun itself, and set HVCORE_BACKEND=shm+mpi",
-    "--max-np": _GROWTH,
-    "--max-num-proc": _GROWTH,
-    "--reset-limit": "use --min-np, since every reset loses a rank",
-    "--slots-per-host": "give the slots in -H or --hostfile",
 }

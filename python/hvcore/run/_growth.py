@@ -11,6 +11,7 @@ from ._driver import Limits
 # These files lie in a directory that belongs to one worker.
 LEAVE_FILE = "leave"
 STATUS_FILE = "status"
+FILES = {"HVCORE_LEAVE_FILE": LEAVE_FILE, "HVCORE_STATUS_FILE": STATUS_FILE}
 
 # The driver enforces the elastic timeout, which is the wait for slots. The ranks wait this many
 # seconds longer, because a newcomer needs time to start.
@@ -34,20 +35,21 @@ def newcomer_variables(job_addresses: Iterable[str]) -> dict[str, str]:
 
 
 def file_variables(directory: Path) -> dict[str, str]:
-    return {
-        "HVCORE_LEAVE_FILE": str(directory / LEAVE_FILE),
-        "HVCORE_STATUS_FILE": str(directory / STATUS_FILE),
-    }
+    return {name: str(directory / file) for name, file in FILES.items()}
 
 
 def ask_to_leave(directory: Path) -> None:
     (directory / LEAVE_FILE).touch()
 
 
-def last_status(directory: Path) -> str:
-    """Returns the last whole line of a worker's status file, or nothing if there is none."""
+def status_lines(directory: Path) -> list[str]:
+    """Returns the whole lines of a worker's status file."""
     try:
-        lines = (directory / STATUS_FILE).read_text(errors="replace").split("\n")
+        return (directory / STATUS_FILE).read_text(errors="replace").split("\n")[:-1]
     except FileNotFoundError:
-        return ""
-    return lines[-2] if len(lines) > 1 else ""
+        return []
+
+
+def last_status(directory: Path) -> str:
+    """Returns the last line of a worker's status file, or nothing if there is none."""
+    return "".join(status_lines(directory)[-1:])

@@ -1,4 +1,4 @@
-"""Reads the hosts of a job from -H, or from a hostfile of Open MPI or MPICH."""
+"""Reads the hosts of a job from -H, a hostfile of Open MPI or MPICH, or a discovery script."""
 
 import ipaddress
 import re
@@ -33,6 +33,9 @@ _ADVICE = {
     "ifhn": "use --network-interface",
 }
 
+# A discovery script that gives a host more slots than this has printed some other number.
+_MOST_DISCOVERED_SLOTS = 4096
+
 
 @dataclass(frozen=True)
 class Host:
@@ -56,20 +59,45 @@ class Host:
         """Whether the name means this host here, but another host anywhere else."""
         return self.name in ("localhost", "127.0.0.1", "::1")
 
+    @property
+    def is_local(self) -> bool:
+        """Whether ranks start there without ssh. It may have to look the name up."""
+        return not self.user and not self.port and self.is_this_host()
+
+    def address_from(self, other: "Host") -> str:
+        """Returns the name or address at which `other` reaches this host."""
+        if not self.is_loopback or other.is_this_host():
+            return self.name
+        return _own_address_towards(other.name) or socket.gethostname()
+
     def is_this_host(self) -> bool:
         """Returns whether the name is one of this host's. It may have to look the name up."""
         own_name = socket.gethostname()
         if self.is_loopback or self.name in (own_name, own_name.partition(".")[0]):
             return True
-        with suppress(OSError, UnicodeError):
-            family, _, _, _, address = socket.getaddrinfo(self.name, 1)[0]
-            if self.name != address[0] and ipaddress.ip_address(address[0]).is_loopback:
-                return True
-            # This sends nothing. Only an address of this host is reached from that same address.
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(address)
-                return bool(probe.getsockname()[0] == address[0])
-        return False
+        address = _address_of(self.name)
+        if address is None:
+            return False
+        if address != self.name and ipaddress.ip_address(address).is_loopback:
+            return True
+        # Only an address of this host is reached from that same address.
+        return _own_address_towards(self.name) == address
+
+
+def _address_of(name: str) -> str | None:
+    with suppress(OSError, UnicodeError):
+        return str(socket.getaddrinfo(name, 1)[0][4][0])
+    return None
+
+
+def _own_address_towards(name: str) -> str | None:
+    """Returns the address from which this host would reach another. This sends it nothing."""
+    with suppress(OSError, UnicodeError):
+        family, _, _, _, address = socket.getaddrinfo(name, 1)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    return None
 
 
 def _is_ipv6(text: str) -> bool:
@@ -97,7 +125,7 @@ def _settings(words: list[str]) -> dict[str, str]:
     return settings
 
 
-def _host(entry: str) -> Host:
+def _host(entry: str, default_slots: int = 1) -> Host:
     """Parses one entry. The message of its ValueError completes a sentence about the entry."""
     if re.match(r"\+[neE]|rank\s+\d+\s*=", entry):
         raise ValueError("is not supported: list each host by its name, as host slots=N")
@@ -110,7 +138,7 @@ def _host(entry: str) -> Host:
     if found["slots"]:
         words.append(f"slots={found['slots']}")
     settings = _settings(words)
-    slots = int(settings.get("slots", settings.get("max_slots", 1)))
+    slots = int(settings.get("slots", settings.get("max_slots", default_slots)))
     if slots > int(settings.get("max_slots", slots)):
         raise ValueError("has more slots than max_slots")
     port = int(settings["port"]) if "port" in settings else None
@@ -158,6 +186,26 @@ def read_hostfile(path: str) -> list[Host]:
     # A comment leaves its line breaks, so that an error gives the right line number.
     text = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), text)
     return _hosts(text.splitlines(), "line")
+
+
+def parse_discovered(text: str, default_slots: int) -> list[Host]:
+    """Returns the hosts in the output of a discovery script, where a repeat adds no slots.
+
+    Raises a ValueError that quotes the first line that is not understood.
+    """
+    hosts: dict[str, Host] = {}
+    for number, line in enumerate(text.splitlines(), start=1):
+        if not (entry := line.partition("#")[0].strip()):
+            continue
+        try:
+            host = _host(entry, default_slots)
+            if hosts.setdefault(host.name, host) != host:
+                raise ValueError("contradicts an earlier line for that host")
+            if host.slots > _MOST_DISCOVERED_SLOTS:
+                raise ValueError(f"has more than {_MOST_DISCOVERED_SLOTS} slots")
+        except ValueError as error:
+            raise ValueError(f"line {number}, {line.strip()[:200]!r}, {error}") from None
+    return [host for host in hosts.values() if host.slots]
 
 
 def fill(hosts: list[Host], ranks: int) -> list[Host]:

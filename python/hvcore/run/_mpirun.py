@@ -9,14 +9,11 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import NoReturn
 
-from ._environment import job_environment
+from .._errors import UsageError
+from ._environment import is_forwarded, job_environment
 from ._hosts import Host, fill
 from ._rank_script import rank_command
-
-# Variables with these prefixes describe hvrun's own host, and would be wrong on the others.
-_NOT_FORWARDED = ("BASH_FUNC_", "CUDA_VISIBLE_DEVICES", "HOSTNAME", "OLDPWD", "SSH_")
 
 # Runs a rank's command and copies its output to files. The arguments are the directory, the number
 # of digits in a rank's name, and the command.
@@ -28,7 +25,7 @@ exec "$@" > >(tee "$own/stdout") 2> >(tee "$own/stderr" >&2)
 
 def _ssh_arguments(options: argparse.Namespace) -> str:
     if re.search(r"\s", options.ssh_identity_file or ""):
-        sys.exit("hvrun: mpirun cannot pass on a path with a space; name the key in ~/.ssh/config")
+        raise UsageError("mpirun cannot pass on a path with a space; name the key in ~/.ssh/config")
     port = ["-p", str(options.ssh_port)] if options.ssh_port else []
     identity = ["-i", options.ssh_identity_file] if options.ssh_identity_file else []
     return " ".join(port + identity)
@@ -48,8 +45,8 @@ def _hosts_for_open_mpi(hosts: list[Host]) -> list[str]:
     lines = []
     for host in hosts:
         if not re.fullmatch(r"[\w-]*", host.user or ""):
-            sys.exit(
-                f"hvrun: Open MPI cannot log in as {host.user}; name the user in ~/.ssh/config"
+            raise UsageError(
+                f"Open MPI cannot log in as {host.user}; name the user in ~/.ssh/config"
             )
         port = f" port={host.port}" if host.port else ""
         lines.append(f"{host.login} slots={host.slots}{port}")
@@ -59,9 +56,9 @@ def _hosts_for_open_mpi(hosts: list[Host]) -> list[str]:
 def _hosts_for_hydra(hosts: list[Host]) -> list[str]:
     for host in hosts:
         if host.is_ipv6:
-            sys.exit(f"hvrun: this MPI takes no IPv6 address; give a name for {host.name}")
+            raise UsageError(f"this MPI takes no IPv6 address; give a name for {host.name}")
         if host.port:
-            sys.exit(f"hvrun: this MPI takes no port= for {host.name}; use -p or ~/.ssh/config")
+            raise UsageError(f"this MPI takes no port= for {host.name}; use -p or ~/.ssh/config")
     return [f"{host.login}:{host.slots}" for host in hosts]
 
 
@@ -88,14 +85,14 @@ def _for_open_mpi(
             *options.command,
         ]
     for name in environment:
-        if name.isidentifier() and not name.startswith(_NOT_FORWARDED):
+        if is_forwarded(name):
             arguments += ["-x", name]
     return arguments
 
 
 def _for_hydra(options: argparse.Namespace) -> list[str]:
     if options.prefix_output_with_timestamp or options.output_filename:
-        sys.exit("hvrun: with this MPI, direct the output by --mpi-args='-outfile-pattern FILE'")
+        raise UsageError("with this MPI, direct the output by --mpi-args='-outfile-pattern FILE'")
     return ["-prepend-rank"]
 
 
@@ -122,11 +119,16 @@ def _address_of_rank_0(hosts: list[Host]) -> str:
     return hosts[0].name
 
 
-def exec_mpirun(options: argparse.Namespace, variables: dict[str, str]) -> NoReturn:
-    """Replaces this process by an mpirun that starts the job."""
+def mpirun_command(
+    options: argparse.Namespace, variables: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Returns the command and the environment of an mpirun that starts the job.
+
+    Raises UsageError if mpirun cannot do what the options say.
+    """
     mpirun = shutil.which("mpirun")
     if mpirun is None:
-        sys.exit("hvrun: other hosts need mpirun, which is not on PATH; or use torchrun or srun")
+        raise UsageError("--mpi needs mpirun, which is not on PATH")
     version = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False)
     is_intel = "Intel" in version.stdout
     is_open_mpi = not is_intel and "HYDRA" not in version.stdout
@@ -157,4 +159,4 @@ def exec_mpirun(options: argparse.Namespace, variables: dict[str, str]) -> NoRet
     command += shlex.split(options.mpi_args)
     if options.verbose:
         print("hvrun:", shlex.join(command + options.command), file=sys.stderr, flush=True)
-    os.execve(mpirun, command + rank_command(options.command, hosts), environment)
+    return command + rank_command(options.command, hosts), environment

@@ -1,0 +1,224 @@
+"""Supervises the workers of a job, however they are started.
+
+One loop takes the events of all workers from a queue, and does what the job's driver decides.
+"""
+
+import queue
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ._call import Outcome, RankError, first_error
+from ._driver import Decision, Driver, Worker
+from ._fixed_driver import FixedDriver
+
+TERMINATING_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
+
+# After a rank has failed, the others get this many seconds to report their own errors.
+_TIME_TO_REPORT = 2.0
+# They then get SIGTERM, and this many seconds later SIGKILL.
+_TIME_TO_EXIT = 5.0
+_DECISION_INTERVAL = 0.25
+
+
+class Process(Protocol):
+    """A worker that has been started. Neither method blocks, and both may come after its end."""
+
+    def send_signal(self, number: signal.Signals) -> None: ...
+
+    def ask_to_leave(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a worker ended."""
+
+    worker: Worker
+    status: int  # This is as a shell gives it, so 128 plus the number of a fatal signal.
+    description: str  # This completes a sentence that begins with "rank 3".
+    history: list[str] = field(default_factory=list)  # These are the lines of its status file.
+    outcome: Outcome | None = None
+    was_reached: bool = True
+
+    def __str__(self) -> str:
+        return f"rank {self.worker.number} {self.description}"
+
+    @property
+    def has_left(self) -> bool:
+        return self.history[-1:] in (["left"], ["late"])
+
+    @property
+    def last_rank(self) -> int:
+        ranks = [line.split()[1] for line in self.history if line.startswith("member ")]
+        return int(ranks[-1]) if ranks else self.worker.place.rank
+
+
+@dataclass
+class Ending:
+    """How a job ended. `exits` leaves out the workers that were killed and have no outcome."""
+
+    status: int = 0
+    reports: list[str] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
+    culprit: Exit | None = None  # This exit ended the job.
+
+    def results(self, needs_all: bool) -> list[Any]:
+        """Returns the results of a function by the ranks' last numbers, or raises a RankError."""
+        if self.status:
+            raise self._error()
+        results = []
+        for each in sorted(self.exits, key=lambda each: each.last_rank):
+            if each.status == 0 and each.outcome:
+                results.append(each.outcome.result(each.worker.number))
+            elif needs_all:
+                raise RankError(f"{each} before the function returned", each.worker.number)
+        if not results:
+            raise RankError("every rank exited before the function returned")
+        return results
+
+    def _error(self) -> RankError:
+        summary = "\n".join(self.reports)
+        outcomes = {each.worker.number: each.outcome for each in self.exits if each.outcome}
+        raised = first_error(outcomes)
+        # If the ranks only noticed that another had died, the death is what the user must see.
+        deaths = [each for each in self.exits if each.status and not each.outcome]
+        if raised is None or (deaths and outcomes[raised.rank or 0].is_secondary):
+            culprit = deaths[0] if deaths and self.culprit else self.culprit
+            lines = [str(each) for each in deaths if str(each) not in summary] + self.reports
+            return RankError("\n".join(lines), culprit.worker.number if culprit else None)
+        raised.args = (f"{raised}\n\n{summary}",)
+        return raised
+
+
+class Job:
+    """Runs a job. `start` starts a worker, and `say` shows a message to the user.
+
+    Each worker must lead to one call of exited(). Any thread may call the methods other than run().
+    """
+
+    def __init__(
+        self,
+        driver: Driver | FixedDriver,
+        start: Callable[[Worker], Process],
+        say: Callable[[str], None],
+    ) -> None:
+        self._driver = driver
+        self._start = start
+        self._say = say
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._running: dict[Worker, Process] = {}
+        self._cancelled: set[Worker] = set()
+        # These are the signals that will be sent to all ranks, each with its time, earliest first.
+        self._scheduled_signals: list[tuple[float, signal.Signals]] = []
+        self._is_over = False  # The driver has nothing more to decide.
+        self._is_stopping = False  # A signal that ends ranks has been sent.
+        self._ending = Ending()
+
+    def call_soon(self, function: Callable[[], None]) -> None:
+        """Makes the loop call `function`, which may then use the driver."""
+        self._events.put(function)
+
+    def report(self, worker: Worker, line: str) -> None:
+        """Passes on a line of a worker's status file."""
+        self.call_soon(lambda: self._handle_report(worker, line))
+
+    def exited(self, exit_: Exit) -> None:
+        self.call_soon(lambda: self._handle_exit(exit_))
+
+    def forward(self, number: signal.Signals) -> None:
+        """Sends a signal to all workers. A signal handler may call this."""
+        self.call_soon(lambda: self._handle_signal(number))
+
+    def run(self) -> Ending:
+        """Returns when all workers have ended. KeyboardInterrupt ends them, and then propagates."""
+        try:
+            self._loop()
+        except KeyboardInterrupt:
+            self._stop(128 + signal.SIGINT, delay=0)
+            self._loop()
+            raise
+        return self._ending
+
+    def _loop(self) -> None:
+        self._decide()
+        while self._running or not self._is_over:
+            with suppress(queue.Empty):
+                self._events.get(timeout=_DECISION_INTERVAL)()
+            while self._scheduled_signals and self._scheduled_signals[0][0] <= time.monotonic():
+                self._signal_all(self._scheduled_signals.pop(0)[1])
+            if self._events.empty():
+                self._decide()
+
+    def _decide(self, failed: Exit | None = None) -> None:
+        """Does what the driver decides. `failed` is a failure that it has just been told of."""
+        if self._is_over:
+            return
+        decision = self._driver.decide(time.monotonic())
+        if decision.failure:
+            cause = f"{failed}, which ended the job: " if failed else ""
+            self._ending.reports.append(cause + decision.failure)
+            self._ending.culprit = failed
+            self._stop(failed.status if failed else 1, _TIME_TO_REPORT if failed else 0)
+            return
+        if failed:
+            self._say(f"{failed}; the others go on")
+        self._carry_out(decision)
+
+    def _carry_out(self, decision: Decision) -> None:
+        for note in decision.notes:
+            self._say(note)
+        for worker in decision.cancel:
+            self._cancelled.add(worker)
+            self._running[worker].send_signal(signal.SIGKILL)
+        for worker in decision.release:
+            self._say(f"asking rank {worker.number} on {worker.place.host_name} to leave")
+            self._running[worker].ask_to_leave()
+        for worker in decision.start:
+            if worker.is_newcomer:
+                self._say(f"starting rank {worker.number} on {worker.place.host_name}")
+            self._running[worker] = self._start(worker)
+        self._is_over = decision.is_over
+
+    def _handle_report(self, worker: Worker, line: str) -> None:
+        if worker in self._running:
+            self._driver.report(worker, line)
+
+    def _handle_exit(self, exit_: Exit) -> None:
+        worker = exit_.worker
+        del self._running[worker]
+        is_own_doing = self._is_stopping or worker in self._cancelled
+        has_failed = exit_.status != 0 and not is_own_doing and not exit_.has_left
+        if not is_own_doing or exit_.outcome:
+            self._ending.exits.append(exit_)
+        if self._is_over:
+            # Later failures are reported too, since the rank at fault may not be the first to exit.
+            if has_failed:
+                self._ending.reports.append(f"{exit_} as well")
+            return
+        for line in exit_.history:
+            self._driver.report(worker, line)
+        if exit_.was_reached:
+            self._driver.exited(worker, exit_.status == 0, time.monotonic())
+        else:
+            self._driver.unreachable(worker, time.monotonic())
+        self._decide(exit_ if has_failed else None)
+
+    def _handle_signal(self, number: signal.Signals) -> None:
+        self._signal_all(number)
+        if number in TERMINATING_SIGNALS and not self._ending.status:
+            self._ending.status, self._is_over = 128 + number, True
+        elif number in TERMINATING_SIGNALS:  # The job is already ending, so kill it at once.
+            self._signal_all(signal.SIGKILL)
+
+    def _stop(self, status: int, delay: float) -> None:
+        self._ending.status, self._is_over = status, True
+        first = time.monotonic() + delay
+        self._scheduled_signals = [(first, signal.SIGTERM), (first + _TIME_TO_EXIT, signal.SIGKILL)]
+
+    def _signal_all(self, number: signal.Signals) -> None:
+        self._is_stopping = self._is_stopping or number in [*TERMINATING_SIGNALS, signal.SIGKILL]
+        for process in self._running.values():
+            process.send_signal(number)

@@ -1,0 +1,30 @@
+"""Describes what one worker runs, on this host or on another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO
+
+from ._driver import Worker
+from ._job import Job
+from ._output import Console
+from ._process_groups import ProcessGroups
+
+
+@dataclass(frozen=True)
+class Task:
+    """A worker's command, and what it is connected to."""
+
+    worker: Worker
+    command: list[str]
+    environment: dict[str, str]
+    # This maps variables to the names of files in a directory that is made for the worker.
+    files: dict[str, str]
+    # These bytes are its standard input. With None, it reads that of the launcher.
+    input: bytes | None
+    groups: ProcessGroups
+    console: Console
+    job: Job
+    open_copy: Callable[[str], IO[bytes] | None]
+
+    def label(self, stream: str) -> str:
+        return f"[{self.worker.number}]<{stream}>:"
