@@ -170,6 +170,12 @@ def test_the_job_starts_again_without_a_host_that_cannot_be_reached():
     assert job.step() == ""
 
 
+def test_the_job_does_not_wait_if_no_host_can_be_reached():
+    job = Simulation({"a": 1}, 1, 1)
+    job.driver.unreachable(job.workers["a0"], 0)
+    assert job.step() == "none of the hosts can be reached"
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_no_slot_has_two_workers_and_the_state_is_never_released(seed):
     choose = random.Random(seed)

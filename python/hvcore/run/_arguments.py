@@ -4,7 +4,6 @@ import argparse
 import math
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,12 +14,7 @@ from . import _flags
 from ._driver import Limits
 from ._environment import seconds_in
 from ._hosts import parse_host_list, read_hostfile
-
-# With a variable that starts like one of these, mpirun may reach hosts that ssh cannot.
-_SIGNS_OF_OTHER_STARTERS = (
-    "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "OMPI_MCA_plm", "PRTE_MCA_plm",
-    "HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP",
-)  # fmt: skip
+from ._mpirun import needs_mpirun
 
 
 class _RaisingParser(argparse.ArgumentParser):
@@ -157,25 +151,6 @@ def _split(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[list[
     return own, rest
 
 
-def _needs_mpirun(options: argparse.Namespace) -> bool:
-    """Returns whether mpirun starts a job although --mpi was not given."""
-    hosts = options.hosts or []
-    if options.min_np or options.limits or not shutil.which("mpirun"):
-        return False
-    if all(host.is_loopback and host.is_local for host in hosts):
-        return False
-    # Even if the only host is this one, the program may be one that needs MPI's launcher.
-    if not getattr(options, "--gloo"):
-        return True
-    is_wanted = (
-        options.mpi_args
-        or options.binding_args is not None
-        or not shutil.which("ssh")
-        or any(name.startswith(_SIGNS_OF_OTHER_STARTERS) for name in os.environ)
-    )
-    return bool(is_wanted) and not all(host.is_local for host in hosts)
-
-
 def _elastic_timeout(options: argparse.Namespace) -> float:
     seconds: float | None = options.elastic_timeout
     for name in ["HVCORE_ELASTIC_TIMEOUT", "HOROVOD_ELASTIC_TIMEOUT"]:
@@ -244,7 +219,7 @@ def parse(
         parser.error(str(error))
     if options.mpi and (options.min_np or options.limits):
         parser.error("mpirun ends a job that loses a rank, so an elastic job cannot use --mpi")
-    options.mpi = options.mpi or (prefers_mpirun and _needs_mpirun(options))
+    options.mpi = options.mpi or (prefers_mpirun and needs_mpirun(options))
     if options.hosts and not options.limits:
         # mpirun gets this host's other names as they were given.
         hosts = options.hosts

@@ -184,6 +184,8 @@ class Driver:
 
     def _begin(self, now: float) -> None:
         slots = self._usable_slots(now)
+        if self._blacklist and self._hosts and not slots and not self._limits.cooldown:
+            self._fail("none of the hosts can be reached")
         self._await_slots(len(slots), self._limits.start_size, now)
         if len(slots) >= self._limits.start_size:
             self._wanted = slots[: self._limits.max_size]

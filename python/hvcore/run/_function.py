@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -130,7 +131,12 @@ def _run_through_mpirun(options: argparse.Namespace, input_: bytes, console: Con
         mpirun = groups.start(command, env=environment, stdin=subprocess.DEVNULL, **pipes)
         for stream in pipes:
             console.follow(getattr(mpirun, stream), stream, "", None)
-        status = groups.wait(mpirun)
+        try:
+            status = groups.wait(mpirun)
+        except KeyboardInterrupt:
+            groups.send_signal(mpirun, signal.SIGTERM)  # mpirun then ends the ranks.
+            groups.wait(mpirun)
+            raise
         console.finish()
         files = [file for file in directory.iterdir() if file.name.isdecimal()]
         files.sort(key=lambda file: file.stat().st_mtime_ns)

@@ -188,7 +188,7 @@ class Job:
 
     def _handle_exit(self, exit_: Exit) -> None:
         worker = exit_.worker
-        del self._running[worker]
+        self._running.pop(worker, None)  # KeyboardInterrupt may have come before it was entered.
         is_own_doing = self._is_stopping or worker in self._cancelled
         has_failed = exit_.status != 0 and not is_own_doing and not exit_.has_left
         if not is_own_doing or exit_.outcome:

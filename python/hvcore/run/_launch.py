@@ -152,10 +152,10 @@ class Launch:
             variables |= _growth.growth_variables(options.limits, spans_hosts)
             if "HVCORE_RANK" not in os.environ and os.environ.get("HVCORE_GROWTH") == "host":
                 variables["HVCORE_GROWTH"], spans_hosts = "host", False
-        address = first.address_from(others[0]) if others else "127.0.0.1"
+        uses_network = spans_hosts and (len(self._hosts) > 1 or bool(options.limits))
+        address = first.address_from(others[0]) if uses_network and others else "127.0.0.1"
         environment = _environment.job_environment(address, variables)
-        is_on_network = len(self._hosts) > 1 or bool(options.limits)
-        if spans_hosts and is_on_network and not environment.get("HVCORE_RENDEZVOUS_DIR"):
+        if uses_network and not environment.get("HVCORE_RENDEZVOUS_DIR"):
             environment = _environment.network_variables(environment["MASTER_ADDR"]) | environment
         environment.setdefault("PYTHONUNBUFFERED", "1")
         return environment

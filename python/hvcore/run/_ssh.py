@@ -40,6 +40,7 @@ class Ssh:
     def command(self, host: Host) -> list[str]:
         options = {
             "BatchMode": "yes",
+            "ControlMaster": "no",  # Other ranks must not depend on this rank's connection.
             "ConnectTimeout": round(self.link_timeout),
             "ServerAliveInterval": max(round(self.link_timeout / 4), 1),
             "ServerAliveCountMax": 3,
