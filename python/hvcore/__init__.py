@@ -15,12 +15,14 @@ from ._errors import (
     CollectiveError,
     CollectiveTimeoutError,
     Error,
+    LeftJob,
     MismatchError,
     PeerError,
     ResourceError,
     UsageError,
     WaitTimeoutError,
 )
+from ._membership import Membership
 from ._request import Request
 
 __all__ = [
@@ -33,6 +35,8 @@ __all__ = [
     "Compression",
     "Config",
     "Error",
+    "LeftJob",
+    "Membership",
     "MismatchError",
     "PeerError",
     "ReduceOp",
