@@ -30,7 +30,7 @@ class Simulation:
         self.driver.set_hosts(hosts)
         return self.step()
 
-    def report(self, names, line="member 0 0"):
+    def report(self, names, line="member 1 2"):
         for name in names.split():
             self.driver.report(self.workers[name], line)
         return self.step()
@@ -71,7 +71,7 @@ def test_newcomers_go_last_and_know_where_the_job_is():
     assert job.discover(a=1, b=3) == "+b2 +a0"
     worker = job.workers["a0"]
     assert (worker.number, worker.place.rank, worker.place.size) == (3, 3, 4)
-    assert worker.job_hosts == ("b",)
+    assert worker.job_hosts == ("b", "a")
 
 
 def test_a_removed_host_releases_members_and_cancels_newcomers():
@@ -87,6 +87,16 @@ def test_the_state_is_handed_over_when_every_host_is_replaced():
     assert job.discover(b=2) == "-a1 +b0"
     assert job.end("a1", True, "left") == "+b1"
     assert job.report("b0") == "-a0"
+
+
+def test_a_slow_newcomer_starts_again_if_the_job_has_moved_out_of_its_sight():
+    job = Simulation({"a": 1}, 1, 1)
+    assert job.discover(b=1) == "+b0"
+    assert job.discover(b=1, c=1) == "+c0"
+    assert job.report("c0") == "-a0"
+    job.end("a0", True, "left")
+    assert job.report("c0", "member 0 1") == "xb0"
+    assert job.end("b0") == "+b0" and "c" in job.workers["b0"].job_hosts
 
 
 def test_a_failure_blacklists_the_host_for_good():

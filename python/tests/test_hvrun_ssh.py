@@ -1,6 +1,7 @@
 """Runs the cases in on_hosts/, which start ranks through a real sshd on test hosts."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from launching import HERE, PYTHON, run
@@ -10,12 +11,16 @@ from hvcore.run._agent import Decoder
 ON_HOSTS = HERE.parents[1] / "scripts/on-hosts"
 
 
-@pytest.mark.parametrize("cases", ["ssh_cases.py"])
-def test_on_hosts(cases):
+def run_cases(name):
+    pytest_ = [PYTHON, "-m", "pytest", "-q", "--basetemp=/run/pytest", HERE / "on_hosts" / name]
+    run(ON_HOSTS, HERE / "on_hosts/with-sshd", *pytest_)
+
+
+def test_on_hosts():
     if subprocess.run([ON_HOSTS, "true"], check=False).returncode == 77:
         pytest.skip("no network namespaces")
-    pytest_ = [PYTHON, "-m", "pytest", "-q", "--basetemp=/run/pytest", HERE / "on_hosts" / cases]
-    run(ON_HOSTS, HERE / "on_hosts/with-sshd", *pytest_)
+    with ThreadPoolExecutor() as pool:  # The cases mostly wait, and each file has its own hosts.
+        list(pool.map(run_cases, ["ssh_cases.py", "elastic_cases.py"]))
 
 
 @pytest.mark.parametrize("step", [1, 2, 5, 100])

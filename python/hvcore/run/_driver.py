@@ -111,6 +111,7 @@ class Driver:
         self._leaving: set[Worker] = set()
         self._last_reports: dict[Worker, str] = {}
         self._trained: set[Worker] = set()  # These have reported the end of the training.
+        self._were_rank_0: set[Worker] = set()  # A worker stays rank 0 until it leaves.
         self._started = 0
         self._resets = 0
         self._has_begun = False
@@ -131,6 +132,8 @@ class Driver:
         self._last_reports[worker] = word = line.partition(" ")[0].strip()
         if word in ("member", "finished"):
             self._joining.discard(worker)
+        if line.startswith("member 0 "):
+            self._were_rank_0.add(worker)
         if word == "finished":
             self._trained.add(worker)
 
@@ -165,6 +168,7 @@ class Driver:
         must_restart = not worker.is_newcomer and worker not in self._leaving
         self.exited(worker, False, now)
         if must_restart:
+            self._next.notes.append("the job starts again without that host")
             self._joining.update(self._running)
             self._dismiss(self._staying())
             self._has_begun = self._has_lost_worker = False
@@ -199,6 +203,7 @@ class Driver:
             return
         self._choose_slots(now)
         self._release()
+        self._restart_stranded()
         taken = {worker.slot for worker in self._running}
         free = [slot for slot in self._wanted if slot not in taken]
         if self._limits.max_size is not None:
@@ -243,6 +248,13 @@ class Driver:
             needed = members[:1]  # This one must hand the state to a newcomer.
         self._dismiss([worker for worker in spare if worker not in needed])
 
+    def _restart_stranded(self) -> None:
+        """Cancels the newcomers that cannot find the job, because rank 0 is now on a newer host."""
+        for first in self._were_rank_0:
+            newcomers = [each for each in self._staying() if each in self._joining]
+            host = first.place.host_name
+            self._dismiss([each for each in newcomers if host not in each.job_hosts])
+
     def _dismiss(self, workers: list[Worker]) -> None:
         for worker in workers:
             self._leaving.add(worker)
@@ -252,7 +264,9 @@ class Driver:
         if not slots:
             return
         hosts, local_ranks = zip(*(each.slot for each in self._staying()), *slots, strict=True)
-        job_hosts = tuple(dict.fromkeys(each.place.host_name for each in self._running))
+        # Rank 0 may be one of the other newcomers by the time a newcomer looks for it.
+        in_use = [*(each.place.host_name for each in self._running), *hosts]
+        job_hosts = tuple(dict.fromkeys(in_use)) if self._has_begun else ()
         for place in lay_out(hosts, local_ranks)[-len(slots) :]:
             worker = Worker(self._started, place, job_hosts)
             self._started += 1
@@ -295,6 +309,7 @@ class Driver:
         self._joining.discard(worker)
         self._leaving.discard(worker)
         self._trained.discard(worker)
+        self._were_rank_0.discard(worker)
         return self._last_reports.pop(worker, None)
 
     def _is_finishing(self) -> bool:

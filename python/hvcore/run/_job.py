@@ -164,7 +164,7 @@ class Job:
             self._stop(failed.status if failed else 1, _TIME_TO_REPORT if failed else 0)
             return
         if failed:
-            self._say(f"{failed}; the others go on")
+            self._say(f"{failed}; the others go on" if failed.was_reached else str(failed))
         self._carry_out(decision)
 
     def _carry_out(self, decision: Decision) -> None:

@@ -1,16 +1,13 @@
-"""Starts ranks through ssh. This runs under with-sshd, where all hosts' processes are visible."""
+"""Starts ranks through ssh. test_hvrun_ssh.py runs this on the test hosts."""
 
 import os
-import re
 import signal
 import socket
-import subprocess
 import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
-from launching import HVRUN, PYTHON, await_true, hvrun, is_running, run
+from launching import PYTHON, await_true, hvrun, is_running, run
+from remote import command_lines, is_clean, started
 
 import hvcore
 
@@ -18,35 +15,10 @@ import hvcore
 WITH_CHILDREN = 'trap "" TERM HUP; sleep 600 & a=$!; setsid sleep 600 & echo $$ $a $!; wait'
 
 
-def command_lines():
-    lines = []
-    for file in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            lines.append(file.read_bytes())
-    return lines
-
-
-def is_clean():
-    """Returns whether the other hosts have no agent, none of its helpers and none of its files."""
-    is_left = re.compile(rb"(sh|sleep|tail|cat|dd)\0").match
-    return not any(map(is_left, command_lines())) and not list(Path("/run").glob("tmp-h?/*"))
-
-
 @pytest.fixture(autouse=True)
 def nothing_is_left():
     yield
     await_true(is_clean)
-
-
-@contextmanager
-def started(*arguments, **options):
-    command = [HVRUN, "--gloo", *arguments]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    with subprocess.Popen(command, text=True, **pipes | options) as job:
-        try:
-            yield job
-        finally:
-            job.kill()
 
 
 def pids_of(job, ranks):
