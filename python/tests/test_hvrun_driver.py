@@ -168,6 +168,13 @@ def test_a_failure_after_the_training_fails_the_job(line):
     assert "rank 0 failed after" in job.end("a0", False, line)
 
 
+@pytest.mark.parametrize(("minimum", "wanted"), [(1, "over"), (2, "minimum of 2 ranks ended")])
+def test_a_program_that_reports_nothing_needs_the_minimum_to_succeed(minimum, wanted):
+    job = Simulation({"a": 2}, 2, minimum)
+    job.end("a0")
+    assert wanted in job.end("a1", True)
+
+
 def test_the_job_starts_again_without_a_host_that_cannot_be_reached():
     job = Simulation({"a": 1, "b": 1, "c": 1}, 2, 2, 2, reset_limit=0)
     job.driver.unreachable(job.workers.pop("a0"), 0)

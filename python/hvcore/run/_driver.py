@@ -3,17 +3,16 @@
 This is pure logic. The caller starts the workers, reports what happens, and supplies the time.
 """
 
-import random
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .._errors import UsageError
+from ._blacklist import Blacklist
 from ._layout import Place, lay_out
 
 _Slot = tuple[str, int]
 
-# Workers of one host that fail within this many seconds count as one failure.
-_SAME_FAILURE = 5.0
 # The report that a newcomer has joined may be this many seconds late.
 _REPORT_DELAY = 3.0
 
@@ -86,11 +85,14 @@ class Decision:
 
 
 @dataclass
-class _Ban:
-    failures: int
-    since: float
-    until: float
-    first_later_worker: int
+class _Progress:
+    """What is known about a running worker."""
+
+    is_member: bool
+    is_dismissed: bool = False  # It has been released or cancelled.
+    is_rank_0: bool = False
+    has_trained: bool = False  # It has reported the end of the training.
+    last_word: str = ""  # This is the first word of its last report.
 
 
 class Driver:
@@ -103,19 +105,15 @@ class Driver:
         self._limits = limits
         self._can_gain_slots = not hosts_are_fixed or limits.cooldown is not None
         self._hosts: dict[str, int] = {}
-        self._blacklist: dict[str, _Ban] = {}
+        self._blacklist = Blacklist(limits.cooldown)
         self._wanted: list[_Slot] = []  # These slots should have workers. A change is a reset.
         self._given_up: set[_Slot] = set()  # The workers of these slots left without being asked.
-        self._running: list[Worker] = []
-        self._joining: set[Worker] = set()
-        self._leaving: set[Worker] = set()
-        self._last_reports: dict[Worker, str] = {}
-        self._trained: set[Worker] = set()  # These have reported the end of the training.
-        self._were_rank_0: set[Worker] = set()  # A worker stays rank 0 until it leaves.
+        self._running: dict[Worker, _Progress] = {}
         self._started = 0
+        self._successes = 0
         self._resets = 0
         self._has_begun = False
-        self._has_lost_worker = False
+        self._has_lost_worker = False  # This is a loss that has not been counted as a reset yet.
         self._has_succeeded = False  # A member has exited with status 0.
         self._has_trained = False  # A member has exited after the end of the training.
         self._short_since: float | None = None
@@ -129,35 +127,30 @@ class Driver:
 
     def report(self, worker: Worker, line: str) -> None:
         """Passes on the last line of a worker's status file. A repeat does no harm."""
-        self._last_reports[worker] = word = line.partition(" ")[0].strip()
-        if word in ("member", "finished"):
-            self._joining.discard(worker)
-        if line.startswith("member 0 "):
-            self._were_rank_0.add(worker)
-        if word == "finished":
-            self._trained.add(worker)
-
-    def admitted(self, worker: Worker) -> None:
-        """Reports that a newcomer has joined the job and has its state."""
-        self.report(worker, "member")
+        progress = self._running[worker]
+        progress.last_word = word = line.partition(" ")[0].strip()
+        progress.is_member |= word in ("member", "finished")
+        progress.is_rank_0 |= line.startswith("member 0 ")
+        progress.has_trained |= word == "finished"
 
     def exited(self, worker: Worker, succeeded: bool, now: float) -> None:
         """Reports the end of a worker, after the last line of its status file."""
-        is_member, was_dismissed = worker not in self._joining, worker in self._leaving
-        word = self._forget(worker)
+        progress = self._running.pop(worker)
+        word = progress.last_word
         self._last_exit = now
-        self._has_trained = self._has_trained or word == "finished"
+        self._successes += succeeded and word not in ("left", "late")
+        self._has_trained |= word == "finished"
         if word == "finished" and not succeeded:
             self._fail(f"rank {worker.number} failed after the training")
-        elif word == "late" or (was_dismissed and word != "finished"):
+        elif word == "late" or (progress.is_dismissed and word != "finished"):
             return
-        elif word == "left" or (succeeded and not is_member):
+        elif word == "left" or (succeeded and not progress.is_member):
             self._given_up.add(worker.slot)
         elif succeeded:
             self._has_succeeded = True
         elif not self._is_finishing():
-            self._ban(worker, now)
-        elif is_member and self._has_succeeded and not self._has_trained:
+            self._blacklist_host(worker, now)
+        elif progress.is_member and self._has_succeeded and not self._has_trained:
             self._fail(f"rank {worker.number} failed after another rank had ended")
 
     def unreachable(self, worker: Worker, now: float) -> None:
@@ -165,12 +158,13 @@ class Driver:
 
         The first workers cannot meet without it, so they start again on the other hosts.
         """
-        must_restart = not worker.is_newcomer and worker not in self._leaving
+        must_restart = self._running[worker].is_member
         self.exited(worker, False, now)
         if must_restart:
             self._next.notes.append("the job starts again without that host")
-            self._joining.update(self._running)
-            self._dismiss(self._staying())
+            for progress in self._running.values():
+                progress.is_member = False
+            self._dismiss(list(self._running))
             self._has_begun = self._has_lost_worker = False
 
     def decide(self, now: float) -> Decision:
@@ -188,7 +182,7 @@ class Driver:
 
     def _begin(self, now: float) -> None:
         slots = self._usable_slots(now)
-        if self._blacklist and self._hosts and not slots and not self._limits.cooldown:
+        if self._started and self._hosts and not slots and not self._limits.cooldown:
             self._fail("none of the hosts can be reached")
         self._await_slots(len(slots), self._limits.start_size, now)
         if len(slots) >= self._limits.start_size:
@@ -198,7 +192,7 @@ class Driver:
 
     def _adjust(self, now: float) -> None:
         if not self._members():
-            if not self._joining or now - self._last_exit > _REPORT_DELAY:
+            if not self._newcomers() or now - self._last_exit > _REPORT_DELAY:
                 self._fail("no rank is left that has the job's state")
             return
         self._choose_slots(now)
@@ -215,12 +209,16 @@ class Driver:
         self._await_slots(available, self._limits.min_size, now)
 
     def _finish(self, now: float) -> None:
+        awaited = [each for each in self._running.values() if each.is_member]
         if self._has_trained and now - self._last_exit > _REPORT_DELAY:
-            # The job has finished without these, which are stopped or cut off.
-            self._joining.update(set(self._running) - self._trained)
-        if all(worker in self._joining for worker in self._running):
+            # The job has finished without the other members, which are stopped or cut off.
+            awaited = [each for each in awaited if each.has_trained]
+        if not awaited:
             self._next.cancel += self._running
             self._next.is_over = True
+            # A program that reports nothing has not enforced the minimum itself.
+            if not self._has_trained and self._successes < self._limits.min_size:
+                self._fail(f"fewer than the minimum of {self._limits.min_size} ranks ended well")
 
     def _choose_slots(self, now: float) -> None:
         """Updates the wanted slots, which stay the same as far as they can."""
@@ -239,7 +237,7 @@ class Driver:
         wanted = set(self._wanted)
         secure = sum(worker.slot in wanted for worker in self._members())
         spare = [worker for worker in self._staying() if worker.slot not in wanted]
-        members = [worker for worker in spare if worker not in self._joining]
+        members = [worker for worker in spare if self._running[worker].is_member]
         needed = []
         if secure < self._limits.min_size:
             # These are on a blacklisted host, but they work, and the job would stop without them.
@@ -250,15 +248,16 @@ class Driver:
 
     def _restart_stranded(self) -> None:
         """Cancels the newcomers that cannot find the job, because rank 0 is now on a newer host."""
-        for first in self._were_rank_0:
-            newcomers = [each for each in self._staying() if each in self._joining]
-            host = first.place.host_name
-            self._dismiss([each for each in newcomers if host not in each.job_hosts])
+        for first, progress in self._running.items():
+            if progress.is_rank_0:
+                host = first.place.host_name
+                self._dismiss([each for each in self._newcomers() if host not in each.job_hosts])
 
     def _dismiss(self, workers: list[Worker]) -> None:
         for worker in workers:
-            self._leaving.add(worker)
-            (self._next.cancel if worker in self._joining else self._next.release).append(worker)
+            progress = self._running[worker]
+            progress.is_dismissed = True
+            (self._next.release if progress.is_member else self._next.cancel).append(worker)
 
     def _start(self, slots: list[_Slot]) -> None:
         if not slots:
@@ -270,10 +269,8 @@ class Driver:
         for place in lay_out(hosts, local_ranks)[-len(slots) :]:
             worker = Worker(self._started, place, job_hosts)
             self._started += 1
-            self._running.append(worker)
+            self._running[worker] = _Progress(is_member=not worker.is_newcomer)
             self._next.start.append(worker)
-            if worker.is_newcomer:
-                self._joining.add(worker)
 
     def _await_slots(self, available: int, needed: int, now: float) -> None:
         if available >= needed:
@@ -288,32 +285,16 @@ class Driver:
         elif now - self._short_since >= self._limits.timeout:
             self._fail(f"{shortage} after the elastic timeout of {self._limits.timeout:g} s")
 
-    def _ban(self, worker: Worker, now: float) -> None:
+    def _blacklist_host(self, worker: Worker, now: float) -> None:
         host = worker.place.host_name
-        last = self._blacklist.get(host)
-        if last and worker.number < last.first_later_worker and now - last.since < _SAME_FAILURE:
-            return
-        self._has_lost_worker = True
-        failures = last.failures + 1 if last else 1
-        duration, period = float("inf"), "for good"
-        if self._limits.cooldown:
-            low, high = self._limits.cooldown
-            duration = min(low * 2 ** min(failures, 12) + random.uniform(0, low), high)
-            period = f"for {duration:.0f} s"
-        self._blacklist[host] = _Ban(failures, now, now + duration, self._started)
-        self._next.notes.append(f"host {host} is blacklisted {period}")
-
-    def _forget(self, worker: Worker) -> str | None:
-        """Removes a worker, and returns the first word of its last report."""
-        self._running.remove(worker)
-        self._joining.discard(worker)
-        self._leaving.discard(worker)
-        self._trained.discard(worker)
-        self._were_rank_0.discard(worker)
-        return self._last_reports.pop(worker, None)
+        if seconds := self._blacklist.add(host, worker.number, self._started, now):
+            self._has_lost_worker = True
+            period = "good" if math.isinf(seconds) else f"{seconds:.0f} s"
+            self._next.notes.append(f"host {host} is blacklisted for {period}")
 
     def _is_finishing(self) -> bool:
-        return self._has_succeeded or self._has_trained or "finished" in self._last_reports.values()
+        has_reported = any(each.last_word == "finished" for each in self._running.values())
+        return has_reported or self._has_succeeded or self._has_trained
 
     def _fail(self, reason: str) -> None:
         self._next.failure = self._next.failure or reason
@@ -322,7 +303,7 @@ class Driver:
         return [
             (host, index)
             for host, slots in self._hosts.items()
-            if host not in self._blacklist or now >= self._blacklist[host].until
+            if not self._blacklist.bars(host, now)
             for index in range(min(slots, self._limits.max_size or slots))
             if (host, index) not in self._given_up
         ]
@@ -337,10 +318,14 @@ class Driver:
         One that stays only until others replace it does not count, or they could never start.
         """
         wanted = set(self._wanted)
-        return sum(each.slot in wanted or each in self._leaving for each in self._running)
+        running = self._running.items()
+        return sum(worker.slot in wanted or progress.is_dismissed for worker, progress in running)
 
     def _staying(self) -> list[Worker]:
-        return [worker for worker in self._running if worker not in self._leaving]
+        return [worker for worker, progress in self._running.items() if not progress.is_dismissed]
 
     def _members(self) -> list[Worker]:
-        return [worker for worker in self._staying() if worker not in self._joining]
+        return [worker for worker in self._staying() if self._running[worker].is_member]
+
+    def _newcomers(self) -> list[Worker]:
+        return [worker for worker in self._staying() if not self._running[worker].is_member]
