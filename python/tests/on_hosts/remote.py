@@ -1,6 +1,5 @@
 """Helps the cases that run under with-sshd, where all hosts' processes are visible."""
 
-import re
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,18 +7,19 @@ from pathlib import Path
 from launching import HVRUN
 
 
-def command_lines():
-    lines = []
-    for file in Path("/proc").glob("[0-9]*/cmdline"):
+def of_every_process(name):
+    """Returns the contents of every process's file of that name in /proc."""
+    contents = []
+    for file in Path("/proc").glob(f"[0-9]*/{name}"):
         with suppress(OSError):
-            lines.append(file.read_bytes())
-    return lines
+            contents.append(file.read_bytes())
+    return contents
 
 
 def is_clean():
-    """Returns whether the other hosts have no agent, none of its helpers and none of its files."""
-    is_left = re.compile(rb"(sh|sleep|tail|cat|dd)\0").match
-    return not any(map(is_left, command_lines())) and not list(Path("/run").glob("tmp-h?/*"))
+    """Returns whether the other hosts have no process that ssh started, and no temporary file."""
+    has_process = any(b"SSH_CONNECTION=10.0.0.1 " in each for each in of_every_process("environ"))
+    return not has_process and not list(Path("/run").glob("tmp-h?/*"))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from launching import PYTHON, await_true, hvrun, is_running, run
-from remote import command_lines, is_clean, started
+from remote import is_clean, of_every_process, started
 
 import hvcore
 
@@ -72,7 +72,7 @@ while :; do sleep 0.1; done"""
     with started("-np", "1", "-H", "h1", "sh", "-c", script, **options) as job:
         secret, token = job.stdout.readline().partition(":")[2].encode().split()
         assert len(secret) == 64 and token == b"hunter2"
-        assert not any(secret in line or token in line for line in command_lines())
+        assert not any(secret in line or token in line for line in of_every_process("cmdline"))
         job.send_signal(signal.SIGUSR1)
         assert job.stdout.readline() == "[0]<stdout>:usr1\n"
         job.send_signal(signal.SIGINT)
@@ -89,7 +89,7 @@ def test_children_end_with_their_rank():
 def test_ranks_end_with_hvrun(numbers):
     with started("-np", "2", "-H", "h1,h2", "sh", "-c", WITH_CHILDREN) as job:
         pids = pids_of(job, 2)
-        assert all(map(is_running, pids))
+        assert all(map(is_running, pids)) and not is_clean()
         for number in numbers:
             job.send_signal(number)
         assert job.wait(30) != 0
