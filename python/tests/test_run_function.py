@@ -31,7 +31,7 @@ def test_results_come_by_rank(options, capsys):
         import numpy
 
         comm = hvcore.Communicator()
-        print("rank", comm.rank, repr(sys.stdin.read()))
+        sys.stdout.write(f"rank {comm.rank} {sys.stdin.read()!r}\n")
         return comm.rank, int(comm.allreduce(numpy.array([value]))[0]) * factor + offset
 
     assert hvcore.run(add, [3], {"factor": 2}, 2, **options) == [(0, 112), (1, 112)]

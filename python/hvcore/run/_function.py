@@ -126,7 +126,6 @@ def _run_through_mpirun(options: argparse.Namespace, input_: bytes, console: Con
         (directory / "input").write_bytes(input_)
         options.command = ["/bin/sh", "-c", _WITH_FILES, str(directory), *options.command]
         command, environment = mpirun_command(options, variables_of(options))
-        environment.setdefault("PYTHONUNBUFFERED", "1")
         pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
         mpirun = groups.start(command, env=environment, stdin=subprocess.DEVNULL, **pipes)
         for stream in pipes:
