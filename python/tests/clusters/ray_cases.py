@@ -1,0 +1,216 @@
+"""Runs jobs on a cluster of Ray whose two nodes have two CPUs and two imaginary GPUs each."""
+
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import rank_functions as ranks
+from hosts import H0, H1, examples_in, start_on
+from launching import await_true
+
+# Even with usage statistics off, Ray would ask the metadata services of clouds unless it finds this
+# file, and a head from `ray start` would report that they are off.
+HOME = Path("/run/ray")
+HOME.mkdir()
+(HOME / "ray_bootstrap_config.yaml").write_text("{}")
+os.environ.update(HOME=str(HOME), RAY_TMPDIR=str(HOME), RAY_USAGE_STATS_ENABLED="0")
+os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+
+import ray  # noqa: E402
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy  # noqa: E402
+
+from hvcore import UsageError  # noqa: E402
+from hvcore.ray import ElasticRayExecutor, RayExecutor, ray_logger  # noqa: E402
+from hvcore.run import RankError  # noqa: E402
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    node = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 80 << 20}
+    head = ray.init("local", include_dashboard=False, _node_ip_address=H0, **node)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in node.items()]
+    flags += [f"--address={head.address_info['gcs_address']}", f"--node-ip-address={H1}"]
+    flags += ["--include-log-monitor=false", "--block"]
+    second = start_on("h1", Path(sys.executable).with_name("ray"), "start", *flags)
+    await_true(lambda: len(ray.nodes()) == 2)
+    yield
+    second.kill()
+    second.wait()
+    ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_reserved():
+    yield
+    await_true(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+
+
+@contextmanager
+def started(*arguments, settings=None, start=None, **options):
+    executor = RayExecutor(settings or RayExecutor.create_settings(), *arguments, **options)
+    try:
+        executor.start(**start or {})
+        yield executor
+    finally:
+        executor.shutdown()
+
+
+class Discovery:
+    def __init__(self, **slots):
+        self.slots = slots
+
+    def find_available_hosts_and_slots(self):
+        return self.slots
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_workers": 2}, "max_workers needs min_workers"),
+        ({"min_workers": 0, "max_workers": 2}, "min_workers is 0"),
+        ({"min_workers": 2, "max_workers": 1}, "the maximum is 1"),
+        ({"min_workers": 1, "num_workers": 2}, "omit num_workers"),
+        ({"min_workers": 1, "cooldown_range": [0, 5]}, "cooldown range"),
+        ({"min_workers": 1, "override_discovery": False}, "needs settings.discovery"),
+        ({"num_workers": 1.5}, "num_workers is 1.5"),
+        ({"num_workers": 1, "cpus_per_worker": 0}, "cpus_per_worker is 0"),
+        ({"num_workers": 1, "gpus_per_worker": 1}, "needs use_gpu"),
+        ({"num_workers": 1, "use_gpu": True, "gpus_per_worker": 0}, "at least 1"),
+        ({"num_workers": 1, "num_hosts": 1}, "exactly one"),
+        ({}, "exactly one"),
+        ({"num_workers": 1, "settings": RayExecutor.create_settings(nics={"a", "b"})}, "nics"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message), started(**options):
+        pass
+
+
+def test_a_job_that_does_not_fit():
+    settings = RayExecutor.create_settings(placement_group_timeout_s=0.3)
+    executor = RayExecutor(settings, num_hosts=3)
+    with pytest.raises(TimeoutError, match="could not place 3 workers of 1 CPUs"):
+        executor.start()
+    with pytest.raises(UsageError, match="call start"):
+        executor.run(ranks.describe)
+    with pytest.raises(TimeoutError, match=r"needs 3 slots .* has 2"):
+        RayExecutor(min_workers=3, use_gpu=True, gpus_per_worker=2, elastic_timeout=0.1).start()
+
+
+def test_a_static_job_on_two_hosts():
+    class Counter:
+        def __init__(self, start, step):
+            ranks.hvd.init()
+            self.value, self.step = start, step
+
+        def advance(self):
+            self.value += ranks.total(self.step)
+            return self.value
+
+    def own_gpu_is_at_local_rank(_):
+        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        return len(visible) == 2 and [int(visible[ranks.hvd.local_rank()])] == ray.get_gpu_ids()
+
+    start = {"executable_cls": Counter, "executable_args": [100], "executable_kwargs": {"step": 2}}
+    start["extra_env_vars"] = {"SEED": 7, "HVCORE_SIZE": 1}
+    with started(num_hosts=2, num_workers_per_host=2, use_gpu=True, start=start) as executor:
+        hosts, numbers, local_ranks, addresses = zip(*executor.run(ranks.describe), strict=True)
+        assert (numbers, local_ranks) == ((0, 1, 2, 3), (0, 1, 0, 1))
+        assert set(zip(hosts, addresses, strict=True)) == {("h0", H0), ("h1", H1)}
+        assert executor.execute(own_gpu_is_at_local_rank) == [True] * 4
+        assert executor.execute(Counter.advance) == [108] * 4
+        assert executor.execute_single(lambda each: (each.value, os.environ["SEED"])) == (108, "7")
+        assert ray.get(executor.run_remote(ranks.total, kwargs={"value": 3})) == [12] * 4
+        with pytest.warns(UserWarning, match="no effect"):
+            ray_logger.log({})
+        with pytest.raises(UsageError, match="started already"):
+            executor.start()
+
+        # The workers outlive an error that holds none of them up.
+        with pytest.raises(KeyError, match="in raise_an_error"):
+            executor.run(ranks.raise_an_error)
+        assert executor.run(ranks.total, [5]) == [20] * 4
+
+        with pytest.raises(KeyError, match=r"(?s)<rank 1>.*in raise_an_error.*no such layer"):
+            executor.run(ranks.fail_on_rank_1, [ranks.raise_an_error])
+        with pytest.raises(UsageError, match="had failed on rank 1"):
+            executor.run(ranks.total)
+
+
+def test_the_example_in_the_manual_and_then_a_killed_worker():
+    example, last_line, _ = examples_in("python-ray.md")[0].partition("executor.shutdown()")
+    names = {}
+    exec(example.replace("ray.init()", ""), names)
+    assert names["results"] == [3.0, 3.0]
+    with pytest.raises(ray.exceptions.RayActorError):
+        names["executor"].run(ranks.fail_on_rank_1, [ranks.die])
+    with pytest.raises(UsageError, match="rank 1 was lost"):
+        names["executor"].run(ranks.total)
+    exec(last_line, names)
+
+
+def test_in_a_placement_group_a_failure_ends_the_wait_for_any_rank():
+    @ray.remote(num_cpus=1)
+    def driver():
+        executor = RayExecutor(num_workers=2)
+        executor.start()
+        groups = executor.run(lambda: ray.util.get_current_placement_group().id)
+        results = executor.run_remote(ranks.fail_on_rank_1, [ranks.raise_an_error])
+        with pytest.raises(ray.exceptions.RayActorError):
+            ray.get(results[0])
+        with pytest.raises(KeyError):
+            ray.get(results[1])
+        return groups
+
+    group = ray.util.placement_group([{"CPU": 1}] * 4)
+    placed = driver.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group))
+    assert ray.get(placed.remote()) == [group.id] * 2
+    assert ray.util.placement_group_table(group)["state"] == "CREATED"
+    ray.util.remove_placement_group(group)
+
+
+def test_elastic_training_survives_a_killed_worker():
+    with started(min_workers=1, cpus_per_worker=2) as executor:  # Each host gets one.
+        ranks.check_training(executor.run(ranks.train, [1]), sizes=[2, 1])
+
+
+def test_an_elastic_job_follows_the_discovery():
+    settings = RayExecutor.create_settings()
+    discovery = settings.discovery = Discovery(h0=1, gone=4)
+
+    def change_slots(logged):
+        if logged["sizes"] == [1]:
+            discovery.slots = {H0: 1, H1: 2}
+        elif logged["sizes"][-1] == 3:
+            discovery.slots = {H1: 2}
+
+    def work(greeting):
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        assert [int(gpus[int(os.environ["LOCAL_RANK"])])] == ray.get_gpu_ids()
+        sizes = ranks.step_until(
+            is_done=lambda sizes: sizes[-2:] == [3, 2],
+            after_step=lambda state: ray_logger.log({"sizes": state.sizes}),
+        )
+        return greeting, sizes[0], ray.util.get_node_ip_address(), ranks.hvd.rank()
+
+    options = {"min_workers": 1, "use_gpu": True, "override_discovery": False}
+    start = {"executable_cls": str, "executable_args": ["hello"]}
+    with (
+        pytest.warns(UserWarning, match="'gone' is not a live node"),
+        started(settings=settings, start=start, **options) as executor,
+    ):
+        with pytest.raises(UsageError, match="has no run_remote"):
+            executor.run_remote(print)
+        results = executor.execute(work, callbacks=[change_slots])
+    assert results == [("hello", 1, H1, 0), ("hello", 1, H1, 1)]
+
+
+def test_an_exception_under_the_older_elastic_executor():
+    executor = ElasticRayExecutor(ElasticRayExecutor.create_settings(max_num_proc=1))
+    executor.start()
+    stored = ray.put(ranks.raise_an_error)
+    with pytest.raises(RankError, match=r"(?s)in raise_an_error.*no such layer") as caught:
+        executor.run(lambda: ray.get(stored)())
+    assert isinstance(caught.value.__cause__, KeyError)
