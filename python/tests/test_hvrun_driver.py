@@ -30,7 +30,7 @@ class Simulation:
         self.driver.set_hosts(hosts)
         return self.step()
 
-    def report(self, names, line="member 0 0"):
+    def report(self, names, line="member 1 2"):
         for name in names.split():
             self.driver.report(self.workers[name], line)
         return self.step()
@@ -71,7 +71,7 @@ def test_newcomers_go_last_and_know_where_the_job_is():
     assert job.discover(a=1, b=3) == "+b2 +a0"
     worker = job.workers["a0"]
     assert (worker.number, worker.place.rank, worker.place.size) == (3, 3, 4)
-    assert worker.job_hosts == ("b",)
+    assert worker.job_hosts == ("b", "a")
 
 
 def test_a_removed_host_releases_members_and_cancels_newcomers():
@@ -87,6 +87,16 @@ def test_the_state_is_handed_over_when_every_host_is_replaced():
     assert job.discover(b=2) == "-a1 +b0"
     assert job.end("a1", True, "left") == "+b1"
     assert job.report("b0") == "-a0"
+
+
+def test_a_slow_newcomer_starts_again_if_the_job_has_moved_out_of_its_sight():
+    job = Simulation({"a": 1}, 1, 1)
+    assert job.discover(b=1) == "+b0"
+    assert job.discover(b=1, c=1) == "+c0"
+    assert job.report("c0") == "-a0"
+    job.end("a0", True, "left")
+    assert job.report("c0", "member 0 1") == "xb0"
+    assert job.end("b0") == "+b0" and "c" in job.workers["b0"].job_hosts
 
 
 def test_a_failure_blacklists_the_host_for_good():
@@ -156,6 +166,13 @@ def test_a_failure_after_the_training_fails_the_job(line):
     job = Simulation({"a": 2}, 1, 1)
     job.end("a1", True, line)
     assert "rank 0 failed after" in job.end("a0", False, line)
+
+
+@pytest.mark.parametrize(("minimum", "wanted"), [(1, "over"), (2, "minimum of 2 ranks ended")])
+def test_a_program_that_reports_nothing_needs_the_minimum_to_succeed(minimum, wanted):
+    job = Simulation({"a": 2}, 2, minimum)
+    job.end("a0")
+    assert wanted in job.end("a1", True)
 
 
 def test_the_job_starts_again_without_a_host_that_cannot_be_reached():
