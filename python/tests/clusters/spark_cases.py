@@ -33,7 +33,7 @@ esac
 exec java "$@"
 """
 QUICK_JVM = (
-    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xmn128m -XX:-UsePerfData "
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
 # Java searches all jars for every class, so leaving out the large and unused ones saves time.
@@ -180,6 +180,9 @@ class TestOnTheCluster:
         exec(from_a_data_frame, names)
         assert names["weights"][0] == pytest.approx([3, 1], abs=1e-3)
         assert (names["weights"][0] == names["weights"][1]).all()
+
+    def test_an_empty_data_frame_still_gives_all_ranks(self, spark):
+        assert hvcore.spark.run(len, num_proc=2, data=spark.range(5).where("1 = 0")) == [0, 0]
 
     def test_a_new_attempt_replaces_a_killed_rank(self):
         def after_step(state):
