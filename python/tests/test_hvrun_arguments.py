@@ -149,14 +149,11 @@ def test_a_hostfile_must_be_text_with_a_host(hostfile, capsys):
     ("flags", "variables", "uses_mpirun"),
     [
         ("", {}, True),
-        ("--gloo", {}, False),
+        ("--ssh", {}, False),
+        ("--gloo", {}, True),
         ("--min-np 1", {}, False),
         ("--max-np 2", {}, False),
         ("", {"PATH": "/no/mpirun"}, False),
-        ("--gloo --mpi", {}, True),
-        ("--gloo --mpi-args=-v", {}, True),
-        ("--gloo", {"SLURM_JOB_ID": "7"}, True),
-        ("--gloo", {"OMPI_MCA_plm_rsh_agent": "kubexec"}, True),
     ],
 )
 def test_who_starts_ranks_on_other_hosts(monkeypatch, flags, variables, uses_mpirun):

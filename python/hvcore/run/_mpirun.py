@@ -15,12 +15,6 @@ from ._environment import is_forwarded, job_environment
 from ._hosts import Host, fill
 from ._rank_script import rank_command
 
-# With a variable that starts like one of these, mpirun may reach hosts that ssh cannot.
-_SIGNS_OF_OTHER_STARTERS = (
-    "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "OMPI_MCA_plm", "PRTE_MCA_plm",
-    "HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP",
-)  # fmt: skip
-
 # Runs a rank's command and copies its output to files. The arguments are the directory, the number
 # of digits in a rank's name, and the command.
 _COPY_OUTPUT = """
@@ -32,20 +26,12 @@ exec "$@" > >(tee "$own/stdout") 2> >(tee "$own/stderr" >&2)
 def needs_mpirun(options: argparse.Namespace) -> bool:
     """Returns whether mpirun starts a job although --mpi was not given."""
     hosts = options.hosts or []
-    if options.min_np or options.limits or not shutil.which("mpirun"):
+    if options.ssh or options.min_np or options.limits or not shutil.which("mpirun"):
         return False
-    if all(host.is_loopback and host.is_local for host in hosts):
-        return False
+    if getattr(options, "--gloo"):
+        return not all(host.is_local for host in hosts)
     # Even if the only host is this one, the program may be one that needs MPI's launcher.
-    if not getattr(options, "--gloo"):
-        return True
-    is_wanted = (
-        options.mpi_args
-        or options.binding_args is not None
-        or not shutil.which("ssh")
-        or any(name.startswith(_SIGNS_OF_OTHER_STARTERS) for name in os.environ)
-    )
-    return bool(is_wanted) and not all(host.is_local for host in hosts)
+    return not all(host.is_loopback and host.is_local for host in hosts)
 
 
 def _ssh_arguments(options: argparse.Namespace) -> str:

@@ -24,7 +24,7 @@ def is_clean():
 
 @contextmanager
 def started(*arguments, **options):
-    command = [HVRUN, "--gloo", *map(str, arguments)]
+    command = [HVRUN, "--ssh", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     with subprocess.Popen(command, text=True, **pipes | options) as job:
         try:

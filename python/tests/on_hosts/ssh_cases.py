@@ -52,7 +52,7 @@ def test_arguments_variables_and_input_stay_as_they_are(tmp_path):
     script = 'printf "%s\\0" "$@" "$ODD" >out; cat >>out'
     environment = os.environ | {"ODD": "".join(texts), "UID": "7", "no name": "x"}
     text = "input\n" * 50000
-    command = ["--gloo", "-H", "h1", "sh", "-c", script, "sh", *texts]
+    command = ["--ssh", "-H", "h1", "sh", "-c", script, "sh", *texts]
     hvrun(1, *command, cwd=directory, env=environment, input=text)
     assert os.fsdecode((directory / "out").read_bytes()).split("\0") == [
         *texts,
@@ -81,7 +81,7 @@ while :; do sleep 0.1; done"""
 
 
 def test_children_end_with_their_rank():
-    done = hvrun(1, "--gloo", "-H", "h1", "sh", "-c", WITH_CHILDREN.removesuffix("; wait"))
+    done = hvrun(1, "--ssh", "-H", "h1", "sh", "-c", WITH_CHILDREN.removesuffix("; wait"))
     assert not any(is_running(int(pid)) for pid in done.stdout.split(":")[1].split())
 
 
@@ -114,14 +114,14 @@ def test_both_sides_give_up_a_cut_link_and_only_that():
 
 def test_failures_name_the_host():
     script = '[ "$RANK" = 0 ] || exit 255'
-    done = hvrun(2, "--gloo", "-H", "h1,h2", "sh", "-c", script, status=255)
+    done = hvrun(2, "--ssh", "-H", "h1,h2", "sh", "-c", script, status=255)
     assert "rank 1 on h2 exited with status 255" in done.stderr
-    done = hvrun(1, "--gloo", "-H", "h1 port=23", "true", status=255)
+    done = hvrun(1, "--ssh", "-H", "h1 port=23", "true", status=255)
     assert "Connection refused" in done.stderr and "on h1 could not be started" in done.stderr
 
 
 def test_more_ranks_than_sshd_lets_log_in_at_once():
-    done = hvrun(16, "--gloo", "-H", "h1:16", "printenv", "LOCAL_RANK")
+    done = hvrun(16, "--ssh", "-H", "h1:16", "printenv", "LOCAL_RANK")
     assert sorted(int(line.split(":")[1]) for line in done.stdout.splitlines()) == [*range(16)]
 
 
