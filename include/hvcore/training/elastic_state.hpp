@@ -17,6 +17,7 @@
 #include <utility>
 
 #include <hvcore/communicator.hpp>
+#include <hvcore/detail/support/function_ref.hpp>
 #include <hvcore/detail/training/commit.hpp>
 #include <hvcore/detail/transport/all_or_none.hpp>
 
@@ -174,7 +175,11 @@ class elastic_state {
   template <class Backend>
   void take_commit_of(int root, std::uint64_t number, std::size_t size,
                       communicator<Backend>& comm) {
-    detail::commit shared{number, comm.rank() == root && kept_ ? kept_->entries : ""};
+    detail::commit shared{number, {}};
+    shared.entries.reserve(size + sizeof(number));  // export_commit() appends the number.
+    if (comm.rank() == root && kept_) {
+      shared.entries += kept_->entries;
+    }
     shared.entries.resize(size);
     comm.broadcast(tensor_view(shared.entries), {.name = "hvcore.sync.state", .root = root});
 
@@ -191,8 +196,8 @@ class elastic_state {
   /// Returns a line with the name and the size of each tracked variable.
   [[nodiscard]] std::string describe() const;
 
-  /// Returns the last commit for a newcomer, which passes it to import_commit().
-  [[nodiscard]] std::string export_commit() const;
+  /// Calls `use` with the last commit, in the form that a newcomer passes to import_commit().
+  void export_commit(detail::function_ref<void(std::string_view)> use);
   void import_commit(std::string bytes);
 
   /// Makes sure that this rank has a commit to start the job from, preferably the newest on disk.

@@ -69,7 +69,7 @@ class membership {
       attach(comm);
     }
     core_.report({"member ", comm.rank(), " ", comm.size()});
-    for (const auto start = std::chrono::steady_clock::now(); can_resize(); core_.pause()) {
+    for (const auto start = std::chrono::steady_clock::now(); can_resize();) {
       const seconds waited = std::chrono::steady_clock::now() - start;
       const news found = gather_news(comm, core_.is_overdue(waited));
       if (found.needs_resize || comm.size() >= min_size()) {
@@ -82,6 +82,7 @@ class membership {
       if (poll) {
         poll();
       }
+      detail::membership_core::pause();
     }
     return false;
   }

@@ -172,13 +172,10 @@ class elastic_run {
   }
 
   void resize() {
-    std::string exported;
-    const auto export_commit = [&]() -> std::string_view {
-      exported = state_.export_commit();
-      return exported;
-    };
     try {
-      members_.resize(comm_, export_commit, options_.shrink);
+      state_.export_commit([&](std::string_view bytes) {
+        members_.resize(comm_, [bytes] { return bytes; }, options_.shrink);
+      });
     } catch (const left_job&) {
       state_.flush();
       throw;

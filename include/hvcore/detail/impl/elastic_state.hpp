@@ -62,16 +62,21 @@ HVCORE_INLINE std::string elastic_state::describe() const {
   return lines;
 }
 
-// The number comes last, so that import_commit() need not move the entries.
-HVCORE_INLINE std::string elastic_state::export_commit() const {
-  const std::uint64_t number = commit_count();
-  std::string bytes;
-  if (kept_) {
-    bytes.reserve(kept_->entries.size() + sizeof(number));
-    bytes += kept_->entries;
+// The number is appended to the entries for the time being, which saves a copy of them.
+HVCORE_INLINE void elastic_state::export_commit(detail::function_ref<void(std::string_view)> use) {
+  if (!kept_) {
+    detail::raise<usage_error>({"there is no commit to give to a newcomer"});
   }
-  detail::write_value(bytes, number);
-  return bytes;
+  std::string& bytes = kept_->entries;
+  const std::size_t size = bytes.size();
+  detail::write_value(bytes, kept_->number);
+  try {
+    use(bytes);
+  } catch (...) {
+    bytes.resize(size);
+    throw;
+  }
+  bytes.resize(size);
 }
 
 HVCORE_INLINE void elastic_state::import_commit(std::string bytes) {
@@ -113,7 +118,7 @@ HVCORE_INLINE void elastic_state::keep_copy(std::uint64_t number) {
   }
   detail::commit fresh;
   std::string& bytes = kept_ ? kept_->entries : fresh.entries;
-  bytes.reserve(size);
+  bytes.reserve(size + sizeof(number));  // export_commit() appends the number.
   bytes.clear();
   auto next = saved.begin();
   for (const auto& [name, each] : entries_) {

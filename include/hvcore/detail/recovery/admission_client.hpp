@@ -64,10 +64,8 @@ class client {
   static std::vector<std::string> split_hosts(std::string_view list) {
     std::vector<std::string> hosts;
     for (std::string_view rest = list; !rest.empty();) {
-      const std::string_view entry = rest.substr(0, rest.find(','));
-      rest.remove_prefix(entry.size() == rest.size() ? entry.size() : entry.size() + 1);
-      if (!trim(entry).empty()) {
-        hosts.emplace_back(bootstrap::without_brackets(trim(entry)));
+      if (const std::string_view host = trim(take_field(rest, ',')); !host.empty()) {
+        hosts.emplace_back(bootstrap::without_brackets(host));
       }
     }
     if (hosts.empty()) {
@@ -101,7 +99,7 @@ class client {
       if (const seconds waited = clock::now() - start; exceeds(waited, search_limit_)) {
         raise<timeout_error>({"timeout: this newcomer has looked for its job for ",
                               seconds_text(waited.count()), " at ", store.describe(),
-                              ". The job may have ended, or have another HVCORE_JOB. The limit is "
+                              ". The job may have ended, or have another HVCORE_JOB. The limit is ",
                               "HVCORE_ELASTIC_TIMEOUT."});
       }
       std::this_thread::sleep_for(poll_interval);

@@ -10,6 +10,7 @@
 // 5. invitation, at a commit, or else `finished`.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -73,11 +74,11 @@ struct application {
   }
 };
 
-/// Removes the first line from `text`, and returns it.
-inline std::string_view take_line(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find('\n'));
-  text.remove_prefix(line.size() == text.size() ? line.size() : line.size() + 1);
-  return line;
+/// Removes from `text` all up to the first `separator` and that too. Returns what came before it.
+inline std::string_view take_field(std::string_view& text, char separator) {
+  const std::string_view field = text.substr(0, text.find(separator));
+  text.remove_prefix(std::min(field.size() + 1, text.size()));
+  return field;
 }
 
 /// Returns how a newcomer differs from the job, or an empty string if it does not.
@@ -89,8 +90,8 @@ inline std::string find_difference(application newcomer, application job) {
     return line.empty() ? "nothing" : in_quotes(line);
   };
   while (!newcomer.description.empty() || !job.description.empty()) {
-    const std::string_view given = take_line(newcomer.description);
-    if (const std::string_view wanted = take_line(job.description); given != wanted) {
+    const std::string_view given = take_field(newcomer.description, '\n');
+    if (const std::string_view wanted = take_field(job.description, '\n'); given != wanted) {
       return concat({"it has ", show(given), " where the job has ", show(wanted)});
     }
   }

@@ -32,6 +32,11 @@ struct admission_plan {
 /// The group of a connected backend. Its functions may be called once the backend has left.
 class resizable_group {
  public:
+  resizable_group() = default;
+  resizable_group(const resizable_group&) = delete;
+  resizable_group& operator=(const resizable_group&) = delete;
+  virtual ~resizable_group() = default;
+
   /// Names the way in which the ranks communicate. A newcomer must use the same.
   [[nodiscard]] virtual std::string_view library() const = 0;
 
@@ -44,9 +49,6 @@ class resizable_group {
 
   /// Returns the plan for this regroup(), or nothing if that is an ordinary one.
   std::optional<admission_plan> take_plan() { return std::exchange(plan_, {}); }
-
- protected:
-  ~resizable_group() = default;
 
  private:
   std::optional<admission_plan> plan_;

@@ -27,7 +27,7 @@ namespace hvcore::detail {
 
 /// Returns null if the communicator can neither admit ranks nor let them leave.
 template <class Backend>
-resizable_group* resizable_group_of(const communicator<Backend>& comm) {
+resizable_group* resizable_group_of([[maybe_unused]] const communicator<Backend>& comm) {
   if constexpr (resizable_backend<Backend>) {
     return comm.can_shrink() ? resizer<Backend>::backend_of(comm).resizable() : nullptr;
   } else {

@@ -47,7 +47,7 @@ class session final : public resizable_group {
 
   session(const session&) = delete;
   session& operator=(const session&) = delete;
-  [[gnu::noinline]] ~session() = default;
+  [[gnu::noinline]] ~session() override = default;
 
   /// Holds the rendezvous with the other ranks and maps the segment.
   [[gnu::cold]] void attach(const watchdog& watch, function_ref<void()> check_health) {
