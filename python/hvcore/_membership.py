@@ -34,13 +34,17 @@ class Membership:
         self.min_size = self._native.min_size()
         self.max_resets = self._native.max_resets()
 
-    def enter(self, comm: Communicator) -> NDArray[np.uint8]:
-        """Waits until the job admits this newcomer, and returns the bytes of rank 0's state.
+    def enter(self, comm: Communicator, load: Callable[[NDArray[np.uint8]], object]) -> None:
+        """Waits until the job admits this newcomer.
 
-        It raises `MismatchError` if the job refuses it, and `LeftJob` if the job finishes first.
+        Each attempt at admission calls `load` with the bytes of rank 0's state. `load` must not
+        communicate. If it raises or exceeds HVCORE_ADMISSION_TIMEOUT, the job goes on without this
+        process.
+
+        This raises `MismatchError` if the job refuses it, and `LeftJob` if the job finishes first.
         """
         with _following_replacement(comm):
-            return self._native.enter(comm._native)
+            self._native.enter(comm._native, load)
 
     def settle(self, comm: Communicator) -> bool:
         """Returns whether a resize is due before training, and waits while the job is too small.

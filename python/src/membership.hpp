@@ -25,14 +25,14 @@ inline void handle_signals() {
   }
 }
 
-inline nb::object enter(membership& members, native_communicator& comm) {
-  std::string state;
-  {
-    const released_gil unlocked;
-    state = members.enter(comm, handle_signals);
-  }
-  const shared_bytes received(std::move(state));
-  return received.array_of(received.text());
+inline void enter(membership& members, native_communicator& comm, const nb::callable& load) {
+  const auto load_array = [&](std::string state) {
+    const nb::gil_scoped_acquire locked;
+    const shared_bytes received(std::move(state));
+    load(received.array_of(received.text()));
+  };
+  const released_gil unlocked;
+  members.enter(comm, load_array, handle_signals);
 }
 
 inline void resize(membership& members, native_communicator& comm,

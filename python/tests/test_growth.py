@@ -7,6 +7,8 @@ import pytest
 from growing import ON_HOSTS, run_growing_job
 from launching import PYTHON, run
 
+from hvcore._horovod.elastic import pickling
+
 IMPORTS = {"torch": "torch._dynamo", "tensorflow": "tensorflow keras"}
 
 
@@ -39,11 +41,34 @@ def test_process_sets_and_callbacks_follow_the_ranks(tmp_path):
 
 
 def test_bad_newcomers_do_no_harm(tmp_path):
-    job = run_growing_job(tmp_path, "growth.py", "1+x,3+y,6+z", first="ab", newcomers="xyz")
+    options = {"first": "ab", "newcomers": "vwxyz", "HVCORE_MAX_RESETS": "0"}
+    job = run_growing_job(tmp_path, "growth.py", "1+xv,3+y,6+z,8+w", **options)
     assert_finished(job, "ab", "ranks ab sizes 222222222222", "repeated 0")
-    assert [job[name].status for name in "xyz"] == [1, -9, 1]
-    assert "MismatchError" in job["x"].output and "'bias'" in job["x"].output
+    assert [job[name].status for name in "vwxyz"] == [1, 1, 1, -9, 1]
+    assert "float64 (7,)" in job["v"].output and "float64 (50000,)" in job["v"].output
+    assert "ImportError: not on this host" in job["w"].output
+    assert "MismatchError" in job["x"].output
+    assert "'bias': present" in job["x"].output and "which the job lacks" in job["x"].output
     assert "hvd.elastic.is_newcomer()" in job["z"].output
+
+
+def test_a_newcomer_waits_for_a_state_that_is_slow_to_pickle(tmp_path):
+    job = run_growing_job(tmp_path, "growth.py", "1+b", "slow", first="a", newcomers="b")
+    assert_finished(job, "ab", "ranks ab sizes 112222222222")
+    assert job["b"].events.count("waiting") == 1
+
+
+def test_a_class_of_the_script_keeps_its_identity_where_main_is_another_module():
+    def define():
+        return type("Settings", (), {"__module__": "__main__", "rate": 1})
+
+    earlier = define()
+    parts = pickling.dumps(earlier())
+    earlier.__qualname__ = "Gone"
+    present = define()
+    assert type(pickling.loads(parts)) is present
+    present.__qualname__ = "Gone"
+    assert pickling.loads(parts).rate == 1  # Without a class of that name, the stored code serves.
 
 
 def test_a_job_below_its_minimum_waits_for_a_newcomer(tmp_path):

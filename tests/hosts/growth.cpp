@@ -25,6 +25,8 @@ struct controls {
   std::atomic<bool> must_hold;  ///< While this is set, rank 0 waits before its next commit.
   std::atomic<bool> is_holding;
   std::atomic<int> leaver;  ///< The process for which `should_leave` is true, plus one.
+  std::atomic<int> hanger;  ///< The process whose training function hangs, plus one.
+  std::atomic<std::uint64_t> commits;
   std::atomic<int> repeated_steps;
   std::atomic<int> recoveries;
   std::array<std::atomic<std::uint64_t>, 8> first_step;  ///< Where each process began to train.
@@ -63,6 +65,7 @@ class summing_job : public growing_job {
 
   std::size_t weight_count = 1000;
   std::filesystem::path directory;
+  hvcore::seconds disk_interval{0};
 
  private:
   static constexpr std::uint64_t batch = 12;
@@ -79,7 +82,7 @@ class summing_job : public growing_job {
     const bool is_newcomer = comm.is_newcomer();
     std::vector<std::uint32_t> weights(weight_count);
     std::iota(weights.begin(), weights.end(), is_newcomer ? 1U : 7U);
-    hvcore::elastic_state state({.directory = directory});
+    hvcore::elastic_state state({.directory = directory, .disk_interval = disk_interval});
     state.track("step", step_);
     state.track("sum", sum_);
     state.track("weights", hvcore::tensor_view(weights));
@@ -99,7 +102,8 @@ class summing_job : public growing_job {
       shared_->first_step[number] = step_;
     }
     while (true) {
-      while (comm.rank() == 0 && (shared_->is_holding = shared_->must_hold.load())) {
+      while (shared_->hanger == number + 1 ||
+             (comm.rank() == 0 && (shared_->is_holding = shared_->must_hold.load()))) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       }
       std::array<std::uint64_t, 2> totals{0, shared_->may_finish ? 1U : 0U};
@@ -116,6 +120,7 @@ class summing_job : public growing_job {
       sum_ += totals[0];
       expect_equal(sum_, step_ * batch * (step_ * batch - 1) / 2);
       state.commit();
+      shared_->commits = step_;
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
     }
   }
@@ -186,6 +191,8 @@ TEST_CASE("a newcomer that does not fit is refused before it holds up the job", 
   expect_refusal({{"HVCORE_SECRET", "another"}}, {"HVCORE_SECRET"});
   expect_refusal({{"HVCORE_BACKEND", "gloo"}}, {"backend: Gloo", "backend: shared memory"});
   expect_refusal({{"HVCORE_CACHE_CAPACITY", "5"}}, {"HVCORE_CACHE_CAPACITY): 5"});
+  expect_refusal({{"HVCORE_MIN_SIZE", "3"}}, {"HVCORE_MIN_SIZE): 3", "HVCORE_MIN_SIZE): 1"});
+  expect_refusal({{"HVCORE_MAX_RESETS", "3"}}, {"HVCORE_MAX_RESETS: 3"});
   job.weight_count = 999;
   expect_refusal({}, {"weights: 3996 bytes", "weights: 4000 bytes"});
   job.expect_to_finish_with({0, 1});
@@ -200,6 +207,49 @@ TEST_CASE("a waiting newcomer finds the next rank 0 if the first dies or stops",
   job.send_signal(0, GENERATE(SIGKILL, SIGSTOP));
   job.release();
   job.expect_to_finish_with({1, 2});
+}
+
+TEST_CASE("a former rank 0 that hangs does not keep a newcomer from the job", "[sleeps]") {
+  summing_job job("shm", {{"HVCORE_TIMEOUT", "2"}, {"HVCORE_START_TIMEOUT", "2"}});
+  job.start(2);
+  job.hold();
+  job->hanger = 0 + 1;
+  job.release();
+  // Both names lead to the same ranks, each of which must get only one application.
+  job.await_status(job.add_newcomer({{"HVCORE_JOB_HOSTS", "127.0.0.1,localhost"}}), "waiting");
+  job.expect_to_finish_with({1, 2});
+}
+
+TEST_CASE("first ranks with different minimum sizes all fail", "[sleeps]") {
+  growing_job job({}, [](int number) {
+    hvcore::communicator<hvcore::any_backend> comm;
+    hvcore::membership members("", 2 + number);
+    expect_error<hvcore::mismatch_error>([&] { return members.settle(comm); },
+                                         {"HVCORE_MIN_SIZE", "2 on one rank and 3 on another"});
+  });
+  job.start(2);
+  CHECK((job.succeeds(0) && job.succeeds(1)));
+}
+
+TEST_CASE("a commit that is held back is written before the job may end", "[sleeps]") {
+  const scratch_file commits("commits");
+  summing_job job("shm", {{"HVCORE_MIN_SIZE", "2"}, {"HVCORE_ELASTIC_TIMEOUT", "200ms"}});
+  job.directory = commits.path();
+  job.disk_interval = std::chrono::hours(1);
+  job.start(2);
+  await([&] { return job->commits >= 5; });
+  if (GENERATE(false, true)) {
+    job.ask_to_leave(0);
+  } else {
+    job.send_signal(0, SIGKILL);
+  }
+  CHECK(!job.succeeds(1));
+
+  summing_job restarted("shm");
+  restarted.directory = commits.path();
+  restarted.start(1);
+  restarted.expect_to_finish_with({0});
+  CHECK(restarted->first_step[0] >= 4);
 }
 
 TEST_CASE("the last rank stays until a newcomer has the state", "[sleeps]") {
@@ -258,6 +308,7 @@ TEST_CASE("a newcomer that is not admitted never trains", "[sleeps]") {
   CHECK(job.succeeds(0));
   CHECK(!job.succeeds(job.add_newcomer({{"HVCORE_ELASTIC_TIMEOUT", "200ms"}})));
   CHECK(job.status(3).starts_with("error timeout: this newcomer has looked for its job"));
+  expect_mentions(job.status(3), {"loopback"});
 }
 
 TEST_CASE("a newcomer that becomes rank 0 goes on with the commits on disk", "[sleeps]") {

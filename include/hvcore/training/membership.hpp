@@ -39,22 +39,24 @@ class membership {
   [[nodiscard]] int max_resets() const { return core_.max_resets(); }
 
   /// Waits until the job admits this newcomer, and replaces `comm` by a communicator of the whole
-  /// job. Returns the state that rank 0 has given to resize(). While it waits for the job it calls
-  /// `poll`, which may throw.
+  /// job. While it waits for the job it calls `poll`, which may throw.
+  ///
+  /// In each attempt at admission it calls `load` with the state that rank 0 has given to resize().
+  /// `load` must not communicate. If it throws, or takes longer than HVCORE_ADMISSION_TIMEOUT, the
+  /// job goes on without this process.
   ///
   /// Throws left_job if the job finishes first or this process is asked to leave, mismatch_error if
   /// the job refuses it, timeout_error if it finds no job, and backend_error if several admissions
   /// fail. Throws usage_error unless `comm.is_newcomer()`.
   template <class Backend>
-  std::string enter(communicator<Backend>& comm, const std::function<void()>& poll = {}) {
+  void enter(communicator<Backend>& comm, const std::function<void(std::string)>& load,
+             const std::function<void()>& poll = {}) {
     if (!comm.is_newcomer()) {
       detail::raise<usage_error>({"only a newcomer can enter a job; see is_newcomer()"});
     }
     attach(comm);
     if constexpr (detail::resizable_backend<Backend>) {
-      return detail::resizer(comm, core_).enter(poll);
-    } else {
-      return {};  // attach() has thrown.
+      detail::resizer(comm, core_).enter(load, poll);
     }
   }
 
@@ -62,7 +64,8 @@ class membership {
   /// returns true on all ranks if they must call resize() first.
   ///
   /// While the job has fewer than min_size() ranks, it waits for newcomers and calls `poll`. After
-  /// HVCORE_ELASTIC_TIMEOUT it throws resource_error on all ranks.
+  /// HVCORE_ELASTIC_TIMEOUT it throws resource_error on all ranks. All throw mismatch_error if
+  /// they differ in min_size() or max_resets().
   template <class Backend>
   [[nodiscard]] bool settle(communicator<Backend>& comm, const std::function<void()>& poll = {}) {
     if (can_resize()) {
@@ -135,9 +138,25 @@ class membership {
   news gather_news(communicator<Backend>& comm, bool is_overdue) {
     const bool has_newcomer = comm.rank() == 0 && core_.look_for_newcomers();
     const bool is_leaving = comm.size() > 1 && core_.wants_to_leave();
-    std::array<int, 2> counts{has_newcomer || is_leaving ? 1 : 0, is_overdue ? 1 : 0};
-    comm.allreduce(tensor_view(counts), {.name = "hvcore.resize.news"});
-    return {counts[0] != 0, counts[1] != 0};
+    // The maximum of a negated number gives its minimum.
+    std::array<int, 6> maxima{has_newcomer || is_leaving ? 1 : 0,
+                              is_overdue ? 1 : 0,
+                              min_size(),
+                              -min_size(),
+                              max_resets(),
+                              -max_resets()};
+    comm.allreduce(tensor_view(maxima), {.name = "hvcore.resize.news", .op = reduce_op::max});
+    check_agreement("the minimum size (HVCORE_MIN_SIZE)", -maxima[3], maxima[2]);
+    check_agreement("HVCORE_MAX_RESETS", -maxima[5], maxima[4]);
+    return {maxima[0] != 0, maxima[1] != 0};
+  }
+
+  /// Ranks with different limits would not agree on whether to train, to wait or to give up.
+  static void check_agreement(std::string_view limit, int least, int most) {
+    if (least != most) {
+      detail::raise<mismatch_error>({limit, " is ", least, " on one rank and ", most,
+                                     " on another; it must be the same on all"});
+    }
   }
 
   detail::membership_core core_;

@@ -75,7 +75,8 @@ class elastic_run {
       : comm_(comm),
         state_(state),
         options_(options),
-        members_(state.describe(), options.min_size, options.should_leave),
+        members_(concat({"max_resets: ", options.max_resets, "\n", state.describe()}),
+                 options.min_size, options.should_leave),
         event_{.size = comm.size()} {
     if (is_too_small()) {
       raise<usage_error>(
@@ -104,7 +105,10 @@ class elastic_run {
 
   void run(function_ref<void()> train) {
     if (comm_.is_newcomer()) {
-      state_.import_commit(members_.enter(comm_));
+      members_.enter(comm_, [&](std::string bytes) {
+        state_.import_commit(std::move(bytes));
+        state_.restore();  // A load function that fails must do so before the job keeps this rank.
+      });
     }
     for (bool must_resize = false;;) {
       try {
@@ -147,6 +151,9 @@ class elastic_run {
     state_.sync(comm_);
     share_event();
     check_not_deadlocked();
+    if (comm_.size() < members_.min_size()) {
+      state_.flush();  // The job may end while it waits for newcomers.
+    }
     interrupt_if(members_.settle(comm_));
     event_.previous_size = std::exchange(event_.size, comm_.size());
     if (event_.resets != 0 && options_.on_resize) {
@@ -172,14 +179,10 @@ class elastic_run {
   }
 
   void resize() {
-    try {
-      state_.export_commit([&](std::string_view bytes) {
-        members_.resize(comm_, [bytes] { return bytes; }, options_.shrink);
-      });
-    } catch (const left_job&) {
-      state_.flush();
-      throw;
-    }
+    state_.flush();  // If rank 0 leaves, the directory belongs to the next rank 0 from then on.
+    state_.export_commit([&](std::string_view bytes) {
+      members_.resize(comm_, [bytes] { return bytes; }, options_.shrink);
+    });
     state_.has_resized_ = true;
     ++event_.resets;
     event_.cause = "a rank has asked to enter or to leave the job";

@@ -9,17 +9,17 @@ from functools import partial
 from inspect import ismodule
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
+from .._horovod.script_classes import ScriptPickler
 from ._views import is_dense, view_key
 
 Path = tuple[str, ...]
 """The keys and indices that lead to an item of a nested value."""
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(ScriptPickler):
     def __init__(self, file: io.BytesIO, parameters: Sequence[Tensor]) -> None:
         super().__init__(file)
         self.tensors: list[Tensor] = []

@@ -4,10 +4,12 @@ At step 3 the newcomers b and c arrive, and at step 6 a leaves. With ~ it is tol
 its file, and with ! it dies. The letter of a newcomer may also give it a fault.
 """
 
+import enum
 import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from hvcore._horovod import elastic
 
 PLAN = {int(step): rest for step, *rest in re.findall(r"(\d+)(\W)(\w+)", sys.argv[1])}
 OTHER_MODEL, DIES_WHILE_LOADING, EARLY_COLLECTIVE, STOPPED = "xyzs"
+OTHER_SHAPE, FAILS_TO_LOAD = "vw"
 
 
 def die():
@@ -28,15 +31,26 @@ def signal_to(name, number):
     os.kill(int(Path(f"{name}.pid").read_text()), number)
 
 
+class Phase(enum.Enum):
+    WARM = 1
+
+
 class Fuse:
-    """Travels with its class and the sender's globals, so it cannot use NAME."""
+    """Does harm when it travels to a newcomer."""
+
+    def __deepcopy__(self, memo):
+        return self
 
     def __getstate__(self):
-        return os.getpid()
+        if "slow" in sys.argv and Path("b.gate").exists():
+            time.sleep(3.5)  # A newcomer bears 3 seconds without a heartbeat.
+        return True
 
-    def __setstate__(self, sender):
-        if os.environ["NAME"] == DIES_WHILE_LOADING and sender != os.getpid():
+    def __setstate__(self, state):
+        if NAME == DIES_WHILE_LOADING:
             die()
+        if NAME == FAILS_TO_LOAD:
+            raise ImportError("not on this host")
 
 
 class OwnState(elastic.State):
@@ -65,7 +79,8 @@ if NAME == EARLY_COLLECTIVE:
 pair = hvd.add_process_set([1, 2]) if "sets" in sys.argv else None
 extra = {"bias": 0} if NAME == OTHER_MODEL else {}
 state_class = OwnState if "own" in sys.argv else elastic.ObjectState
-state = state_class(step=0, weights=np.zeros(50_000), sizes=(), fuse=Fuse(), **extra)
+weights = np.zeros(7 if NAME == OTHER_SHAPE else 50_000)
+state = state_class(step=0, weights=weights, sizes=(), fuse=Fuse(), phase=Phase.WARM, **extra)
 if "callback" in sys.argv:
     state.register_reset_callbacks([lambda: print("reset to", sum(hvd.allgather_object(1)))])
 steps_here = []
@@ -103,6 +118,7 @@ train(state)
 if hvd.rank() == 0 and Path(f"{STOPPED}.pid").exists():
     signal_to(STOPPED, signal.SIGKILL)
 assert (state.weights == 12).all()
+assert state.phase is Phase.WARM or "own" in sys.argv
 print("ranks", "".join(hvd.allgather_object(NAME)), "sizes", "".join(map(str, state.sizes)))
 print("repeated", len(steps_here) - len(set(steps_here)))
 if pair is not None:

@@ -10,7 +10,7 @@ totals = []
 membership = hvcore.Membership("totals", should_leave=lambda: NAME == "a" and len(totals) >= 4)
 await_turn()
 if comm.is_newcomer:
-    totals = membership.enter(comm).tolist()
+    membership.enter(comm, lambda state: totals.extend(state.tolist()))
 while len(totals) < 6:
     is_due = membership.settle(comm)
     while len(totals) < 6 and not is_due:

@@ -32,6 +32,7 @@ class root_search {
   struct result {
     tcp_channel channel;
     std::string reply;
+    std::size_t candidate = 0;
   };
 
   /// `store` and `secret` must outlive this object.
@@ -48,7 +49,7 @@ class root_search {
   std::optional<result> poll() {
     for (attempt& each : attempts_) {
       if (std::optional<std::string> reply = read_reply(each)) {
-        result found{std::move(each.channel), std::move(*reply)};
+        result found{std::move(each.channel), std::move(*reply), each.candidate};
         attempts_.clear();
         return found;
       }
@@ -61,6 +62,10 @@ class root_search {
     }
     return std::nullopt;
   }
+
+  /// Leaves a candidate out of the search, until skip_none() is called.
+  void skip(std::size_t candidate) { skipped_.push_back(candidate); }
+  void skip_none() { skipped_.clear(); }
 
   /// Appends the sockets that a caller should wait for before it calls poll() again.
   void list_sockets(std::vector<pollfd>& sockets) const {
@@ -88,7 +93,8 @@ class root_search {
   };
 
   void try_candidate(std::size_t candidate) {
-    if (std::ranges::find(attempts_, candidate, &attempt::candidate) != attempts_.end()) {
+    if (std::ranges::find(attempts_, candidate, &attempt::candidate) != attempts_.end() ||
+        std::ranges::find(skipped_, candidate) != skipped_.end()) {
       return;
     }
     const std::vector<root_endpoint> endpoints = store_.look_up(candidate);
@@ -152,6 +158,7 @@ class root_search {
   tcp_hello hello_;
   std::deque<attempt> attempts_;
   std::vector<std::size_t> tries_ = std::vector<std::size_t>(store_.candidates());
+  std::vector<std::size_t> skipped_;
   std::size_t turn_ = 0;
   bool has_met_other_job_ = false;
 };

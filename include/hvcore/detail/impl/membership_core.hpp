@@ -96,6 +96,8 @@ HVCORE_OUT_OF_LINE void membership_core::attach(const resizable_group* group,
   }
   std::string& lines = self_->description;
   lines = concat({"backend: ", group->library(), "\nHVCORE_GROWTH: ", name_of(self_->scope), "\n"});
+  append(lines, {"the minimum size (HVCORE_MIN_SIZE): ", min_size(), "\n"});
+  append(lines, {"HVCORE_MAX_RESETS: ", max_resets(), "\n"});
   for_each_setting([&](const setting& row, const auto& format) {
     if (row.must_agree) {
       append(lines, {row.label(), ": ", format.show(settings.*format.field), "\n"});
@@ -158,13 +160,13 @@ HVCORE_OUT_OF_LINE bool membership_core::look_for_newcomers() {
 
 HVCORE_INLINE int membership_core::choose_newcomers(int most) {
   end_admission();
-  if (self_->server) {
-    self_->channels = self_->server->take(static_cast<std::size_t>(most));
-  }
-  return static_cast<int>(self_->channels.size());
+  return self_->server ? self_->server->choose(most) : 0;
 }
 
 HVCORE_INLINE void membership_core::invite(invitation offer) {
+  if (self_->server) {
+    self_->channels = self_->server->take_chosen();
+  }
   offer.rank = offer.size() - static_cast<int>(self_->channels.size());
   for (bootstrap::tcp_channel& newcomer : self_->channels) {
     offer.root_host = newcomer.own_address().host();
@@ -185,7 +187,8 @@ HVCORE_OUT_OF_LINE invitation membership_core::await_invitation(int failures,
     }
   };
   const auto report_waiting = [&] { report({"waiting"}); };
-  growth::client client(self_->job, variable("HVCORE_JOB_HOSTS").value(), self_->elastic_timeout);
+  growth::client client(self_->job, self_->scope, variable("HVCORE_JOB_HOSTS").value(),
+                        self_->elastic_timeout);
   std::optional<invitation> offer;
   try {
     offer = client.await_invitation(growth::application::of(self_->description, failures),

@@ -1,12 +1,12 @@
 // The conversation between a newcomer (admission_client.hpp) and rank 0 of a running job
 // (admission_server.hpp). It starts as the TCP rendezvous does. The steps:
 // 1. hello: the newcomer connects, and shows the job's secret.
-// 2. welcome: rank 0 confirms that it is the right job.
+// 2. welcome: rank 0 confirms that it is the right job, and identifies itself by a random number.
 // 3. application: the newcomer describes its backend, its settings and its model. If they are not
 //    those of the job, rank 0 answers `failed`.
 // 4. heartbeat: rank 0 answers the application and each later heartbeat with one. So rank 0 does
-//    not hold up the job for a newcomer that has stalled, and a newcomer does not wait for ever at
-//    a rank 0 that the job has left behind.
+//    not hold up the job for a newcomer that has stalled, and a newcomer notices a rank 0 that has
+//    stopped.
 // 5. invitation, at a commit, or else `finished`.
 #pragma once
 
@@ -14,6 +14,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -81,19 +82,36 @@ inline std::string_view take_field(std::string_view& text, char separator) {
   return field;
 }
 
+/// Returns the lines of `text` that `other` does not have.
+inline std::set<std::string_view> lines_only_in(std::string_view text, std::string_view other) {
+  std::set<std::string_view> lines;
+  while (!text.empty()) {
+    lines.insert(take_field(text, '\n'));
+  }
+  while (!other.empty()) {
+    lines.erase(take_field(other, '\n'));
+  }
+  return lines;
+}
+
 /// Returns how a newcomer differs from the job, or an empty string if it does not.
 inline std::string find_difference(application newcomer, application job) {
   if (newcomer.digest == job.digest) {
     return {};
   }
-  const auto show = [](std::string_view line) {
-    return line.empty() ? "nothing" : in_quotes(line);
-  };
-  while (!newcomer.description.empty() || !job.description.empty()) {
-    const std::string_view given = take_field(newcomer.description, '\n');
-    if (const std::string_view wanted = take_field(job.description, '\n'); given != wanted) {
-      return concat({"it has ", show(given), " where the job has ", show(wanted)});
+  const auto given = lines_only_in(newcomer.description, job.description);
+  const auto wanted = lines_only_in(job.description, newcomer.description);
+  if (!given.empty()) {
+    const std::string_view line = *given.begin();
+    const std::string_view label = line.substr(0, line.rfind(':') + 1);
+    if (const auto match = wanted.lower_bound(label);
+        match != wanted.end() && match->starts_with(label)) {
+      return concat({"it has ", in_quotes(line), " where the job has ", in_quotes(*match)});
     }
+    return concat({"it has ", in_quotes(line), ", which the job lacks"});
+  }
+  if (!wanted.empty()) {
+    return concat({"it lacks ", in_quotes(*wanted.begin()), ", which the job has"});
   }
   return "it has another model";
 }

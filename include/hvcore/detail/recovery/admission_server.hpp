@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <mutex>
@@ -22,6 +21,7 @@
 #include <hvcore/detail/bootstrap/tcp_channel.hpp>
 #include <hvcore/detail/os/clock.hpp>
 #include <hvcore/detail/os/poller.hpp>
+#include <hvcore/detail/os/process.hpp>
 #include <hvcore/detail/os/thread.hpp>
 #include <hvcore/detail/recovery/admission_protocol.hpp>
 
@@ -57,18 +57,34 @@ class server {
     return std::ranges::any_of(newcomers_, &newcomer::is_ready);
   }
 
-  /// Returns the connections of up to `most` newcomers that are ready, in the order of their
-  /// arrival. One whose admission has failed before comes last and alone, because it may have been
-  /// the cause, and must not keep the others out.
-  std::vector<tcp_channel> take(std::size_t most) {
+  /// Chooses up to `most` newcomers that are ready, in the order of their arrival, and returns
+  /// their number. One whose admission has failed before comes last and alone, because it may have
+  /// been the cause, and must not keep the others out. The chosen go on getting heartbeats.
+  int choose(int most) {
     const std::lock_guard lock(mutex_);
-    std::vector<tcp_channel> taken;
+    for (newcomer& each : newcomers_) {
+      each.is_chosen = false;
+    }
+    int count = 0;
     for (const bool may_have_failed : {false, true}) {
       for (newcomer& each : newcomers_) {
-        const bool fits = may_have_failed ? taken.empty() : each.failures == 0;
-        if (each.is_ready() && fits && taken.size() < most) {
-          taken.push_back(std::exchange(each.channel, {}));
+        const bool fits = may_have_failed ? count == 0 : each.failures == 0;
+        if (each.is_ready() && fits && count < most) {
+          each.is_chosen = true;
+          ++count;
         }
+      }
+    }
+    return count;
+  }
+
+  /// Returns the connections of the last choice, including any that have ended since.
+  std::vector<tcp_channel> take_chosen() {
+    const std::lock_guard lock(mutex_);
+    std::vector<tcp_channel> taken;
+    for (newcomer& each : newcomers_) {
+      if (std::exchange(each.is_chosen, false)) {
+        taken.push_back(std::exchange(each.channel, {}));
       }
     }
     poller_.wake();
@@ -93,6 +109,7 @@ class server {
   struct newcomer {
     tcp_channel channel;
     bool is_accepted = false;
+    bool is_chosen = false;
     int failures = 0;
     clock::time_point heard_at{};
 
@@ -131,10 +148,13 @@ class server {
     listener_.accept(key_, [&](const bootstrap::tcp_hello& hello, tcp_connection& connection) {
       welcome(hello, newcomers_.emplace_back(newcomer{tcp_channel(std::move(connection))}));
     });
-    std::erase_if(newcomers_, [](const newcomer& each) { return each.is_gone(); });
+    std::erase_if(newcomers_,
+                  [](const newcomer& each) { return each.is_gone() && !each.is_chosen; });
     listener_.list_sockets(sockets);
     for (const newcomer& each : newcomers_) {
-      sockets.push_back(each.channel.poll_request());
+      if (!each.is_gone()) {
+        sockets.push_back(each.channel.poll_request());
+      }
     }
   }
 
@@ -143,7 +163,7 @@ class server {
       return refuse(caller, concat({"it speaks hvcore protocol ", hello.version, " but the job ",
                                     protocol_version}));
     }
-    caller.channel.send(bootstrap::make_record(bootstrap::welcome_step));
+    caller.channel.send(bootstrap::make_record(bootstrap::welcome_step, identity_));
   }
 
   void read_from(newcomer& caller) try {
@@ -175,6 +195,7 @@ class server {
   }
 
   std::string description_;
+  std::string identity_ = concat({random_token()});
   std::uint64_t key_;
   bootstrap::job_secret secret_;
   bootstrap::bootstrap_listener listener_;

@@ -45,13 +45,13 @@ class resizer {
 
   static Backend& backend_of(const group& comm) { return comm.transport().wrapped(); }
 
-  std::string enter(const std::function<void()>& poll) {
+  void enter(const std::function<void(std::string)>& load, const std::function<void()>& poll) {
     // Each attempt holds up the job, so a newcomer that cannot connect must not go on trying.
     constexpr int most_failures = 3;
     for (int failures = 0;;) {
       const invitation offer = core_.await_invitation(failures, poll);
       try {
-        return accept(offer);
+        return accept(offer, load);
       } catch (const mismatch_error&) {
         core_.end_admission();
         core_.raise_refusal(failure::current());
@@ -61,6 +61,9 @@ class resizer {
           raise<backend_error>({"this newcomer gives up after ", failures,
                                 " failed admissions. The last error was: ", problem.what()});
         }
+      } catch (...) {
+        core_.end_admission();
+        throw;
       }
     }
   }
@@ -142,9 +145,12 @@ class resizer {
 
   /// Chooses the newcomers. If there are any, it sets `bytes` to the state.
   invitation make_offer(const std::function<std::string_view()>& state, std::string_view& bytes) {
-    // The job at most doubles, so that the old ranks are a quorum without any of the newcomers.
-    const int newcomers = core_.choose_newcomers(comm_.size());
-    bytes = newcomers != 0 ? state() : "";
+    int newcomers = 0;
+    if (core_.look_for_newcomers()) {
+      bytes = state();  // This may take long, so the newcomers are chosen only afterwards.
+      // The job at most doubles, so that the old ranks are a quorum without any of the newcomers.
+      newcomers = core_.choose_newcomers(comm_.size());
+    }
     invitation offer{.token = random_token(), .state_size = bytes.size()};
     for (int rank = 0; rank < comm_.size(); ++rank) {
       offer.root_ranks.push_back(comm_.group().origin.root_rank(rank));
@@ -184,6 +190,7 @@ class resizer {
       // NOLINTNEXTLINE(*-const-cast): a broadcast does not write to the root's tensor.
       return comm_.rank() == 0 ? const_cast<char*>(state.data()) + offset : scratch.data();
     });
+    await_loading(next);
     return next;
   } catch (const error& problem) {
     core_.end_admission();
@@ -194,15 +201,16 @@ class resizer {
 
   // ---- Admission, on a newcomer ----
 
-  std::string accept(const invitation& offer) {
+  void accept(const invitation& offer, const std::function<void(std::string)>& load) {
     group next = connect(offer, {.is_replacement = true});
     try {
       std::string state(offer.state_size, '\0');
       move_state(next, offer, [&](std::size_t offset) { return state.data() + offset; });
+      load(std::move(state));
+      await_loading(next);
       engine_api::admit_replacements(next.engine());
       core_.end_admission();
       comm_ = std::move(next);
-      return state;
     } catch (...) {
       retire(next);
       throw;
@@ -224,16 +232,24 @@ class resizer {
     return group(backend_of(comm_).regroup(watchdog(hurried)), comm_.settings(), std::move(origin));
   }
 
-  /// Broadcasts the state of rank 0, and returns when all ranks have it. `place_of(offset)` returns
-  /// where this rank keeps the piece that starts at `offset`.
+  void run_step(group& next, function_ref<void()> step) {
+    core_.run_admission_step(step, [&] { next.shutdown("the admission has taken too long"); });
+  }
+
+  /// Broadcasts the state of rank 0. `place_of(offset)` returns where this rank keeps the piece
+  /// that starts at `offset`.
   void move_state(group& next, const invitation& offer, function_ref<char*(std::size_t)> place_of) {
-    const auto interrupt = [&] { next.shutdown("the admission has taken too long"); };
     for (std::size_t offset = 0; offset < offer.state_size; offset += piece_size) {
       const tensor_view<char> piece(place_of(offset),
                                     {std::min(piece_size, offer.state_size - offset)});
-      core_.run_admission_step([&] { next.broadcast(piece); }, interrupt);
+      run_step(next, [&] { next.broadcast(piece); });
     }
-    core_.run_admission_step([&] { next.barrier(); }, interrupt);
+  }
+
+  /// Returns when all newcomers have loaded the state. It comes before the vote, so that a newcomer
+  /// which fails to load it is no loss.
+  void await_loading(group& next) {
+    run_step(next, [&] { next.barrier(); });
   }
 
   group& comm_;

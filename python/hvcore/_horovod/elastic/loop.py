@@ -8,12 +8,13 @@ from typing import Concatenate, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..._errors import CollectiveError, CollectiveTimeoutError, LeftJob, PeerError, UsageError
+from ..._errors import CollectiveError, CollectiveTimeoutError, PeerError, UsageError
 from ..._membership import Membership
 from .. import world as worlds
 from ..newcomer import check_skipped_broadcasts
 from ..world import confirm_gpu_work, is_newcomer, world
 from . import handover
+from .pickling import Bytes
 from .state import HostsUpdatedInterrupt, ObjectState, State, host_checks
 
 AnyState = TypeVar("AnyState", bound=State)
@@ -44,6 +45,8 @@ class _Loop:
         self._state = state
         # A newcomer that is in another elastic function would train the wrong thing.
         lines = {"the elastic function": function_name, **state._outline()}
+        # An array may grow during training, so only its form at the state's construction counts.
+        lines |= {f"the initial {path}": form for path, form in state._initial_arrays.items()}
         model = "\n".join(f"{part}: {text or 'present'}" for part, text in sorted(lines.items()))
         should_leave = _wants_to_leave.is_set if worlds.can_resize() else None
         self._membership = Membership(model, should_leave=should_leave)
@@ -64,7 +67,7 @@ class _Loop:
         while True:
             try:
                 prepare()
-                while self._membership.settle(world()):
+                while self._settle():
                     self._resize()
                 return self._attempt(train)
             except HostsUpdatedInterrupt as interrupt:
@@ -98,6 +101,11 @@ class _Loop:
         """A job that can resize is never too small, because it waits for newcomers."""
         return not self._membership.can_resize and world().size < self._membership.min_size
 
+    def _settle(self) -> bool:
+        if world().size < self._membership.min_size:
+            self._flush()  # The job may end while it waits for newcomers.
+        return self._membership.settle(world())
+
     def _check(self) -> bool:
         self._is_resize_due = self._membership.check(world())
         return self._is_resize_due
@@ -109,25 +117,20 @@ class _Loop:
 
     def _enter(self) -> None:
         check_skipped_broadcasts(self._state._keys_of_contents())
-        packed = self._membership.enter(world())
+        self._membership.enter(world(), self._load)
         worlds.replace_world(world(), [])
-        try:
-            self._has_commit = handover.unpack(packed, self._state)
-        except BaseException as error:
-            world().shutdown(repr(error))  # The job must not wait for this process to end.
-            raise
+
+    def _load(self, packed: Bytes) -> None:
+        self._has_commit = handover.unpack(packed, self._state)
 
     def _resize(self) -> None:
         self._is_resize_due = False
         # The state may have changed since the last commit, and no work is to be lost.
         confirm_gpu_work()
         self._state.save()
-        try:
-            with worlds.resizing_world() as comm:
-                self._membership.resize(comm, lambda: handover.pack(self._state).data)
-        except LeftJob:
-            self._flush()
-            raise
+        self._flush()  # If rank 0 leaves, the directory belongs to the next rank 0 from then on.
+        with worlds.resizing_world() as comm:
+            self._membership.resize(comm, lambda: handover.pack(self._state).data)
         self._go_on()
 
     def _shrink(self, cause: CollectiveError) -> None:

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from ..script_classes import ScriptPickler
 from ..world import world
 
 Bytes = NDArray[np.uint8]
@@ -20,7 +20,7 @@ _CHUNK = 8 << 20
 _DEVICES = "cpu", "cuda"
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(ScriptPickler):
     def reducer_override(self, value: Any) -> Any:
         """Hands out the memory of a PyTorch tensor, which PyTorch itself would copy twice.
 

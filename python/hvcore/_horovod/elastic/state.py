@@ -2,11 +2,12 @@
 
 import copy
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
 from ..._errors import Error, UsageError
+from ..outline import outline_arrays
 from ..world import confirm_gpu_work, rank
 from . import pickling
 from .commit_files import CommitFiles
@@ -39,6 +40,7 @@ class State:
     """
 
     _commit_number = 0
+    _initial_arrays: Mapping[str, str] = {}
 
     def __init__(
         self,
@@ -129,6 +131,7 @@ class ObjectState(State):
     ) -> None:
         super().__init__(bcast_object, get_rank)
         self._saved = copy.deepcopy(values)
+        self._initial_arrays = outline_arrays(values)
         vars(self).update(values)
 
     def __getattr__(self, name: str) -> Any:
