@@ -78,6 +78,13 @@ def test_a_job_below_its_minimum_waits_for_a_newcomer(tmp_path):
     assert "repeated 1" in job["a"].output
 
 
+def test_a_job_writes_its_last_commit_before_it_waits(tmp_path):
+    options = {"first": "ab", "HVCORE_MIN_SIZE": "2", "HVCORE_ELASTIC_TIMEOUT": "0.1"}
+    job = run_growing_job(tmp_path, "growth.py", "7!a", "disk", **options)
+    assert "no newcomer has come" in job["b"].output
+    assert (tmp_path / "commits/commit-2.hvc").exists()
+
+
 def test_a_newcomer_that_stops_does_no_harm(tmp_path):
     options = {"first": "ab", "newcomers": "s", "HVCORE_ADMISSION_TIMEOUT": "1"}
     job = run_growing_job(tmp_path, "growth.py", "1+s", **options)

@@ -14,14 +14,19 @@ import cloudpickle
 class ScriptPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Pickles a class of the script by its name, with its code for a process that lacks it."""
-        is_of_script = isinstance(value, type) and value.__module__ == "__main__"
-        if not is_of_script or _find_class(value.__qualname__) is not value:
+        if not _is_known_by_name(value):
             return super().reducer_override(value)
         try:
             code = cloudpickle.dumps(value)
         except Exception:  # Its methods may use a global that cannot be pickled.
             code = None
         return _load_class, (value.__qualname__, code)
+
+
+def _is_known_by_name(value: object) -> bool:
+    if not isinstance(value, type) or value.__module__ != "__main__":
+        return False
+    return _find_class(value.__qualname__) is value
 
 
 def _load_class(name: str, code: bytes | None) -> Any:

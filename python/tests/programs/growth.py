@@ -83,6 +83,8 @@ weights = np.zeros(7 if NAME == OTHER_SHAPE else 50_000)
 state = state_class(step=0, weights=weights, sizes=(), fuse=Fuse(), phase=Phase.WARM, **extra)
 if "callback" in sys.argv:
     state.register_reset_callbacks([lambda: print("reset to", sum(hvd.allgather_object(1)))])
+if "disk" in sys.argv:
+    state.write_commits_to("commits", disk_interval=1000)
 steps_here = []
 
 
