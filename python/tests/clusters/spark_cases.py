@@ -195,5 +195,7 @@ class TestOnTheCluster:
 
         err = io.StringIO()
         results = hvcore.spark.run_elastic(work, num_proc=2, min_num_proc=1, stderr=err)
-        assert results == [([2, 1, 2], 0), ([2, 1, 2], 1)]
+        sizes = results[0][0]  # The new attempt may join before the survivor makes a step.
+        assert sizes in ([2, 1, 2], [2, 2])
+        assert results == [(sizes, 0), (sizes, 1)]
         assert re.search("rank 1 .* killed by signal 9 .* the others go on", err.getvalue())
