@@ -3,6 +3,8 @@
 import os
 import queue
 import threading
+import time
+import weakref
 from datetime import timedelta
 
 import numpy as np
@@ -112,13 +114,14 @@ def test_a_callback_gets_the_error_and_its_own_is_logged(comm, caplog):
             request.wait()
         errors.put(caught.value)
 
-    logged = threading.Event()
-    caplog.handler.addFilter(lambda record: logged.set() or "ZeroDivision" in repr(record.exc_info))
     request = comm.allreduce_async(np.ones(comm.rank + 1))
     request.add_done_callback(lambda _: 1 / 0)
     request.add_done_callback(keep_error)
     assert "shape" in str(errors.get(timeout=60))
-    assert logged.wait(60)
+    deadline = time.monotonic() + 60
+    while "ZeroDivisionError" not in caplog.text:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 def test_callbacks_need_the_progress_thread():
@@ -139,3 +142,17 @@ def test_blocking_calls_take_the_fast_path():
         assert alone._native.fast_path_calls() == 2
         alone.allreduce_async(np.ones(2)).wait()
         assert alone._native.fast_path_calls() == 2
+
+
+def test_a_call_whose_object_dies_goes_on_without_blocking(comm):
+    """Ctrl-C can come just as the native module returns the object, and then destroys it."""
+    incoming = np.zeros(1)
+    comm._blocking._submitter.recv(incoming, comm.rank, "orphan", 0)
+    watched = weakref.ref(incoming)
+    comm.send(np.ones(1), comm.rank, name="orphan")
+    comm.send(np.ones(1), comm.rank, name="later")
+    comm.recv(np.ones(1), comm.rank, name="later")
+    assert incoming[0] == 1
+    del incoming
+    comm.barrier()
+    assert watched() is None
