@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -191,9 +192,12 @@ class TestOnTheCluster:
 
         def work():
             sizes = ranks.step_until(lambda sizes: sizes[1:] and sizes[-1] == 2, after_step)
+            time.sleep(1)  # Meanwhile the driver hears that the new attempt has joined.
             return sizes, ranks.hvd.rank()
 
         err = io.StringIO()
         results = hvcore.spark.run_elastic(work, num_proc=2, min_num_proc=1, stderr=err)
-        assert results == [([2, 1, 2], 0), ([2, 1, 2], 1)]
+        sizes = results[0][0]  # The new attempt may join before the survivor makes a step.
+        assert sizes in ([2, 1, 2], [2, 2])
+        assert results == [(sizes, 0), (sizes, 1)]
         assert re.search("rank 1 .* killed by signal 9 .* the others go on", err.getvalue())
