@@ -232,7 +232,7 @@ _live: weakref.WeakSet[Communicator] = weakref.WeakSet()
 
 
 @atexit.register
-def _shut_all_down() -> None:
+def shut_all_down() -> None:
     """Shuts every communicator down at exit.
 
     That must happen before the interpreter frees tensors that are in use, or destroys pending

@@ -11,8 +11,8 @@ from typing import Any
 import cloudpickle
 import ray
 
-from .._communicator import _shut_all_down
-from ..run._call import Outcome, _failure, _pickled_result
+from .._communicator import shut_all_down
+from ..run._call import Outcome, outcome_of_error, pickled_result
 from ..run._process_groups import start_thread
 from . import ray_logger
 from ._worker import BaseHorovodWorker
@@ -52,9 +52,9 @@ class ElasticWorker(BaseHorovodWorker):
         reader = start_thread(self._forward_status, source)
         ending: tuple[int, Outcome | None] = (1, None)
         try:
-            ending = (0, Outcome(_pickled_result(ray.get(call)())))
+            ending = (0, Outcome(pickled_result(ray.get(call)())))
         except Exception as error:
-            ending = (1, _failure(error))
+            ending = (1, outcome_of_error(error))
         except SystemExit as request:
             if isinstance(request.code, int | None):
                 ending = (request.code or 0, None)
@@ -62,7 +62,7 @@ class ElasticWorker(BaseHorovodWorker):
                 print(request.code, file=sys.stderr, flush=True)
         finally:
             # The driver will kill this process, so what is due at its exit is done here.
-            _shut_all_down()
+            shut_all_down()
             os.write(sink, b"\n")
             reader.join()
             self._leave_file.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..run._function import _unless_renamed
+from ..run._function import unless_renamed
 from ._elastic import Callback
 from ._executor import RayExecutor, Result
 from ._settings import Settings
@@ -40,8 +40,8 @@ class ElasticRayExecutor:
     ) -> ElasticSettings:
         """`kwargs` set further fields, such as `cooldown_range`. Others only cause a warning."""
         settings = ElasticSettings(
-            min_num_proc=_unless_renamed(min_np, "min_np", min_num_proc, "min_num_proc"),
-            max_num_proc=_unless_renamed(max_np, "max_np", max_num_proc, "max_num_proc"),
+            min_num_proc=unless_renamed(min_np, "min_np", min_num_proc, "min_num_proc"),
+            max_num_proc=unless_renamed(max_np, "max_np", max_num_proc, "max_num_proc"),
             reset_limit=reset_limit,
             elastic_timeout=elastic_timeout,
             timeout_s=timeout_s,

@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .._cluster.variables import by_host, places_of, shared_variables
-from ..run._call import _is_about_another_rank
+from ..run._call import is_about_another_rank
 from ..run._environment import rank_variables
 from ..run._process_groups import start_thread
 from ._settings import Resources
@@ -180,4 +180,4 @@ def _distance_from_cause(error: RayError) -> int:
     """Orders a lost rank first, then a rank's own exception, then one about another rank."""
     if not isinstance(error, RayTaskError):
         return 0
-    return 2 if _is_about_another_rank(error.cause) else 1
+    return 2 if is_about_another_rank(error.cause) else 1

@@ -105,9 +105,9 @@ def evaluate(call: bytes) -> Outcome:
         function, args, kwargs, sources = pickle.loads(call)
         del call  # The arguments may be large.
         linecache.cache.update(sources)
-        return Outcome(_pickled_result(function(*args, **kwargs)))
+        return Outcome(pickled_result(function(*args, **kwargs)))
     except Exception as error:
-        return _failure(error)
+        return outcome_of_error(error)
 
 
 def read_outcome(data: bytes) -> Outcome:
@@ -134,7 +134,7 @@ def _cell_sources() -> dict[str, Any]:
     return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
 
 
-def _pickled_result(result: object) -> bytes:
+def pickled_result(result: object) -> bytes:
     try:
         return bytes(cloudpickle.dumps(result))
     except Exception as error:
@@ -143,17 +143,17 @@ def _pickled_result(result: object) -> bytes:
         ) from error
 
 
-def _failure(error: Exception) -> Outcome:
+def outcome_of_error(error: Exception) -> Outcome:
     assert error.__traceback__ is not None
     frames = error.__traceback__.tb_next  # The first frame is that of evaluate().
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     value = None
     with suppress(Exception):
         value = cloudpickle.dumps(error)
-    return Outcome(value, text, _is_about_another_rank(error))
+    return Outcome(value, text, is_about_another_rank(error))
 
 
-def _is_about_another_rank(error: Exception) -> bool:
+def is_about_another_rank(error: Exception) -> bool:
     # Horovod's interface raises its own exception from hvcore's.
     original = error if isinstance(error, CollectiveError) else error.__cause__
     return isinstance(original, PeerError | CollectiveTimeoutError)

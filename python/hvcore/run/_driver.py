@@ -213,7 +213,9 @@ class Driver:
         if self._has_trained and now - self._last_exit > _REPORT_DELAY:
             # The job has finished without the other members, which are stopped or cut off.
             awaited = [each for each in awaited if each.has_trained]
-        if not awaited:
+        # A newcomer may have been admitted just before the end, and its report may be on its way.
+        may_be_in = self._newcomers() and now - self._last_exit <= _REPORT_DELAY
+        if not awaited and not may_be_in:
             self._next.cancel += self._running
             self._next.is_over = True
             # A program that reports nothing has not enforced the minimum itself.

@@ -78,9 +78,9 @@ def run(
     if network_interfaces is not None and not isinstance(network_interfaces, str):
         network_interfaces = ",".join(network_interfaces)
     values = {
-        "--num-proc": _unless_renamed(np, "np", num_proc, "num_proc"),
-        "--min-np": _unless_renamed(min_np, "min_np", min_num_proc, "min_num_proc"),
-        "--max-np": _unless_renamed(max_np, "max_np", max_num_proc, "max_num_proc"),
+        "--num-proc": unless_renamed(np, "np", num_proc, "num_proc"),
+        "--min-np": unless_renamed(min_np, "min_np", min_num_proc, "min_num_proc"),
+        "--max-np": unless_renamed(max_np, "max_np", max_num_proc, "max_num_proc"),
         "--slots-per-host": slots,
         "--reset-limit": reset_limit,
         "--elastic-timeout": elastic_timeout,
@@ -112,7 +112,7 @@ def run(
     return ending.results(needs_all=not (options.min_np or options.limits))
 
 
-def _unless_renamed(old: int | None, old_name: str, new: int | None, new_name: str) -> int | None:
+def unless_renamed(old: int | None, old_name: str, new: int | None, new_name: str) -> int | None:
     if old is None:
         return new
     warnings.warn(f"{old_name} is deprecated; use {new_name}", DeprecationWarning, stacklevel=3)

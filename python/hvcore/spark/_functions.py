@@ -15,7 +15,7 @@ from .._errors import UsageError
 from ..run._call import pack_call
 from ..run._driver import Limits
 from ..run._environment import seconds_in
-from ..run._function import _unless_renamed
+from ..run._function import unless_renamed
 from ..run._output import Console, text_writer
 from ._launch import Launch
 from ._rows import call_with_rows
@@ -87,8 +87,8 @@ def run_elastic(
     It submits `max_num_proc` tasks, and begins once `num_proc` of them run. A rank that fails
     fails its task, and Spark's next attempt at that task joins the job.
     """
-    min_num_proc = _unless_renamed(min_np, "min_np", min_num_proc, "min_num_proc")
-    max_num_proc = _unless_renamed(max_np, "max_np", max_num_proc, "max_num_proc")
+    min_num_proc = unless_renamed(min_np, "min_np", min_num_proc, "min_num_proc")
+    max_num_proc = unless_renamed(max_np, "max_np", max_num_proc, "max_num_proc")
     check_counts(num_proc=num_proc, min_num_proc=min_num_proc, max_num_proc=max_num_proc)
     call = pack_call(fn, args, kwargs)
     if num_proc is None:

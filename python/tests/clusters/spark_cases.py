@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -192,7 +191,6 @@ class TestOnTheCluster:
 
         def work():
             sizes = ranks.step_until(lambda sizes: sizes[1:] and sizes[-1] == 2, after_step)
-            time.sleep(1)  # Meanwhile the driver hears that the new attempt has joined.
             return sizes, ranks.hvd.rank()
 
         err = io.StringIO()
