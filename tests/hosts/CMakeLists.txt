@@ -16,6 +16,9 @@ add_timed_test(hosts.faults COMMAND ${on_hosts} $<TARGET_FILE:fault_test> 1 15 S
 add_timed_test(hosts.faults_in_growth
   COMMAND ${on_hosts} $<TARGET_FILE:fault_test> growth 1 10 SLEEPS
   PROPERTIES ${may_skip} LABELS long TIMEOUT 300)
+add_timed_test(hosts.newcomer_dies_at_each_message
+  COMMAND ${on_hosts} $<TARGET_FILE:fault_test> shm+gloo kill 2 growth SLEEPS
+  PROPERTIES ${may_skip} LABELS long TIMEOUT 300)
 
 # These runs mostly wait for timeouts, so all nine run side by side as one test.
 add_timed_test(hosts.faults_at_each_message

@@ -60,6 +60,14 @@ struct growth_plan {
     }
   }
 
+  /// Makes a trial in which ranks 0 and 1 admit rank 2, and `aimed` hits that admission.
+  growth_plan(hvcore::backend_kind on, const fault& aimed)
+      : job(on, aimed), events{{event_kind::arrival, 2, {}}} {
+    job.hosts = {0, 1, 2};
+    job.faults = {aimed};
+    job.first_ranks = 2;
+  }
+
   [[nodiscard]] const fault* only_fault() const {
     return job.faults.empty() ? nullptr : &job.faults.front();
   }

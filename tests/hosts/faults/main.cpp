@@ -5,8 +5,9 @@
 // The same, while newcomers arrive and ranks leave:
 // usage: scripts/on-hosts fault_test growth FIRST_SEED LAST_SEED
 //
-// It can also aim one kind of fault at each message that one rank sends during a recovery.
-// usage: scripts/on-hosts fault_test BACKEND kill|stop|cut RANK
+// It can also aim one kind of fault at each message that one rank sends during a recovery, or
+// during the admission of rank 2.
+// usage: scripts/on-hosts fault_test BACKEND kill|stop|cut RANK [growth]
 
 #include <algorithm>
 #include <concepts>
@@ -55,6 +56,7 @@ class campaign {
     }
   }
 
+  template <class Trial, class Plan>
   void aim_at_each_message(const std::string& backend, const std::string& kind, int victim) {
     using enum hvcore::backend_kind;
     const std::map<std::string, hvcore::backend_kind> backends{
@@ -62,7 +64,7 @@ class campaign {
     const std::map<std::string, fault_kind> kinds{
         {"kill", fault_kind::kill}, {"stop", fault_kind::stop}, {"cut", fault_kind::cut}};
     fault aimed{kinds.at(kind), victim, phase::recovery, {}, 1};
-    while (run<loss_trial>("aimed", plan(backends.at(backend), aimed))) {
+    while (run<Trial>("aimed", Plan(backends.at(backend), aimed))) {
       ++aimed.at_message;
     }
     // The smallest recovery has two votes, an address and a move for each other rank.
@@ -80,14 +82,18 @@ class campaign {
 }  // namespace faults
 
 int main(int argc, char** argv) try {
-  test::expect(argc == 3 || argc == 4);
+  test::expect(argc >= 3 && argc <= 5);
   faults::campaign trials;
   if (argc == 3) {
     trials.run_seeds(std::stoi(argv[1]), std::stoi(argv[2]));
   } else if (argv[1] == std::string("growth")) {
     trials.run_growth_seeds(std::stoi(argv[2]), std::stoi(argv[3]));
+  } else if (argc == 4) {
+    trials.aim_at_each_message<faults::loss_trial, faults::plan>(argv[1], argv[2],
+                                                                 std::stoi(argv[3]));
   } else {
-    trials.aim_at_each_message(argv[1], argv[2], std::stoi(argv[3]));
+    trials.aim_at_each_message<faults::growth_trial, faults::growth_plan>(argv[1], argv[2],
+                                                                          std::stoi(argv[3]));
   }
   std::printf("%d failed.\n", trials.failures());
   return trials.failures() == 0 ? 0 : 1;
