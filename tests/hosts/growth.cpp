@@ -15,6 +15,7 @@
 #include "support/scoped_environment.hpp"
 
 namespace growth {
+namespace {
 
 using namespace test;
 using any_communicator = hvcore::communicator<hvcore::any_backend>;
@@ -307,4 +308,5 @@ TEST_CASE("growth that cannot work is an error at the start") {
   expect_rejection({{"HVCORE_GROWTH", "off"}}, 1, {"only if HVCORE_GROWTH is set"});
 }
 
+}  // namespace
 }  // namespace growth
