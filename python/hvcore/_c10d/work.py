@@ -1,6 +1,7 @@
 """The Work objects that stand for a process group's calls in progress."""
 
 import logging
+import sys
 import threading
 from contextlib import suppress
 from datetime import timedelta
@@ -11,15 +12,28 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from .._errors import Error, WaitTimeoutError
+from .._communicator import Communicator
+from .._errors import CollectiveTimeoutError, Error, WaitTimeoutError
 from .._request import Request
 
 _future_lock = threading.Lock()
 """It guards the two futures of every Work. It is held only briefly."""
 
+_CHAINING_HOOKS = frozenset(
+    f"torch.distributed.algorithms.ddp_comm_hooks.{name}"
+    for name in ("powerSGD_hook", "quantization_hooks")
+)
+"""These hooks of DDP start collectives from callbacks, while the backward pass starts others. They
+rely on NCCL's futures, which are complete at once, so that all calls come from one thread in one
+order. They therefore get complete futures here too."""
+
+
+def _log_failure(error: Error) -> None:
+    logging.getLogger("hvcore").error("hvcore: an asynchronous call failed: %s", error)
+
 
 class Work(dist.Work):
-    """One call. The request's result is the sender for a receive, and otherwise of no interest."""
+    """One call, whose `outputs` are complete once the request has been waited for."""
 
     _promise: Future[None] | None = None  # Setting this completes the future.
     _future: Future[list[Tensor]] | None = None
@@ -52,14 +66,15 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    def source_rank(self) -> int:
-        return int(self._request.wait())
-
     def get_future(self) -> Future[list[Tensor]]:
         request, outputs = self._request, self._outputs
 
         def outcome(_: object) -> list[Tensor]:
-            request.wait()
+            try:
+                request.wait()
+            except Error as error:
+                _log_failure(error)  # It may be that nobody ever reads the future.
+                raise
             return outputs
 
         with _future_lock:
@@ -68,7 +83,11 @@ class Work(dist.Work):
             # Future.set_exception() would store the error as a value, which C++ does not raise.
             self._promise = torch.futures.Future()
             future = self._future = self._promise.then(outcome)
-        if self.is_completed():
+        caller = sys._getframe().f_back
+        if caller is not None and caller.f_globals.get("__name__") in _CHAINING_HOOKS:
+            with suppress(Error):  # The future has the error.
+                self.wait()
+        elif self.is_completed():
             self._settle()
         else:
             request.add_done_callback(lambda _: self._settle())
@@ -86,6 +105,43 @@ class Work(dist.Work):
             elif not self._future.done():  # Another thread is about to complete it.
                 with suppress(RuntimeError):
                     self._future.wait()
+
+
+class MessageWork(Work):
+    """A send or a receive. As with Gloo, the group's time limit counts only while it is waited for.
+
+    A receive may therefore be posted long before its message is due.
+    """
+
+    def __init__(
+        self,
+        request: Request[Any],
+        tensors: list[Tensor],
+        comm: Communicator,
+        what: str,
+        limit: float,
+    ) -> None:
+        super().__init__(request, tensors)
+        self._comm = comm
+        self._what = what
+        self._limit = limit
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            return super().wait(timeout or timedelta(seconds=self._limit))
+        except WaitTimeoutError:
+            if timeout:
+                raise
+        report = (
+            f"timeout: rank {self._comm.rank} has waited to {self._what}. "
+            f"The time limit of the call is {self._limit:g} s."
+        )
+        self._comm.shutdown(report)
+        raise CollectiveTimeoutError(report)
+
+    def source_rank(self) -> int:
+        self.wait()
+        return int(self._request.wait())
 
 
 class Backlog:
@@ -111,10 +167,15 @@ class Backlog:
         return list(self._works)
 
     @staticmethod
-    def collect(works: list[Work]) -> None:
-        """Waits for `works`, and logs their errors, since their owners may never ask."""
+    def collect(works: list[Work], limit: timedelta | None = None) -> None:
+        """Waits for `works`, and logs their errors, since their owners may never ask.
+
+        It gives up at the first that takes longer than `limit`.
+        """
         for each in works:
             try:
-                each.wait()
+                each.wait(limit)
             except Error as error:
-                logging.getLogger("hvcore").error("an asynchronous collective failed: %s", error)
+                _log_failure(error)
+                if isinstance(error, WaitTimeoutError):
+                    return
