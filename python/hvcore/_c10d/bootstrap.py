@@ -53,9 +53,9 @@ class _StoreAllgather:
         self._prefix = self._prefix or (self._ask_for_prefix() if self._rank else self._hand_out())
         self._calls += 1
         keys = {rank: f"{self._prefix}/{self._calls}/{rank}" for rank in range(self._size)}
-        self._store.set(keys[self._rank], b"=" + own)  # Some stores cannot hold an empty value.
+        self._store.set(keys[self._rank], f"{own.hex()} ")  # The space keeps the value non-empty.
         self._wait_for(keys)
-        return [each[1:] for each in self._store.multi_get(list(keys.values()))]
+        return [bytes.fromhex(each.decode()) for each in self._store.multi_get([*keys.values()])]
 
     def _ask_for_prefix(self) -> str:
         reply_key = f"hvcore/{secrets.token_hex(16)}"
