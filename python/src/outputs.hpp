@@ -30,8 +30,8 @@ class checked_alltoall_output final
     : public detail::counting_output<detail::typed_output<std::vector<std::size_t>>> {
  public:
   /// If `expected` is empty, any numbers will do.
-  checked_alltoall_output(any_view view, std::vector<std::size_t> expected, std::size_t rank)
-      : view_(std::move(view)), expected_(std::move(expected)), rank_(rank) {}
+  checked_alltoall_output(const any_view& view, std::vector<std::size_t> expected, std::size_t rank)
+      : view_(view), expected_(std::move(expected)), rank_(rank) {}
 
   detail::raw_view allocate(std::size_t /*index*/, element_info /*element*/,
                             const shape& /*extents*/) override {
