@@ -152,6 +152,76 @@ def test_a_rank_that_leaves_by_itself_returns_only_with_its_slot():
     assert job.discover(a=1, b=1) == "+b0"
 
 
+def formed(job, names):
+    """Reports that these workers are now the job's ranks, in this order."""
+    for rank, name in enumerate(names.split()):
+        job.driver.report(job.workers[name], f"member {rank} {len(names.split())}")
+    return job.step()
+
+
+def test_a_released_rank_has_the_state_until_it_has_left():
+    job = Simulation({"a": 1, "b": 1}, 2, 1)
+    assert job.discover(a=1) == "-b0"
+    assert [job.end("a0"), formed(job, "b0"), job.step(10)] == ["", "", ""]
+    assert job.end("b0", True, "finished") == "over"
+
+    job = Simulation({"a": 1, "b": 1}, 2, 1)
+    job.discover(a=1)
+    job.end("a0")
+    assert "no rank is left" in job.report("b0", "left")
+
+
+def test_the_last_released_rank_leaves_room_for_newcomers():
+    job = Simulation({"a": 1, "b": 1}, 2, 2, 2)
+    job.discover(a=1)
+    job.end("a0")
+    assert job.discover(c=2) == "+c0 +c1"
+    assert job.workers["c0"].place.rank == 1 and "b" in job.workers["c0"].job_hosts
+
+
+def test_a_rank_that_the_others_have_excluded_is_replaced():
+    job = Simulation({"a": 1, "b": 1, "c": 1}, 2, 2, 2, timeout=5)
+    formed(job, "a0 b0")
+    assert [job.step(100), formed(job, "a0"), job.step(4)] == ["", "", "xb0"]
+    assert job.end("b0") == "+c0"
+    formed(job, "a0 c0")
+    assert [formed(job, "c0"), job.step(4)] == ["", "xa0"]
+    assert "elastic timeout of 5 s" in job.step(5)
+
+
+def test_a_rank_is_excluded_even_if_a_newcomer_has_taken_its_place_at_once():
+    job = Simulation({"a": 1, "b": 1}, 2, 1)
+    formed(job, "a0 b0")
+    job.discover(a=1, b=1, c=1)
+    formed(job, "a0")
+    formed(job, "a0 c0")
+    assert job.step(4) == "xb0"
+
+
+def test_late_reports_exclude_nobody():
+    job = Simulation({"a": 2}, 2, 1)
+    job.discover(a=3)
+    job.report("a2", "member 2 3")
+    formed(job, "a0 a1")  # These lines are older than that of a2.
+    job.report("a0", "member 0 3")
+    assert [job.step(100), job.report("a1", "member 1 3"), job.step(100)] == ["", "", ""]
+
+
+def test_a_rank_that_exits_well_during_the_training_has_left():
+    job = Simulation({"a": 1, "b": 1}, 2, 2, timeout=5)
+    formed(job, "a0 b0")
+    assert [job.end("b0", True), formed(job, "a0")] == ["", ""]
+    assert job.discover(a=1, b=1, c=1) == "+c0"
+    job.end("c0")
+    assert "elastic timeout of 5 s" in job.step(5)
+
+
+def test_all_ranks_may_exit_well_during_the_training():
+    job = Simulation({"a": 2}, 2, 2, reset_limit=0)
+    formed(job, "a0 a1")
+    assert [job.end("a0", True), job.step(100), job.end("a1", True)] == ["", "", "over"]
+
+
 def test_the_end_of_the_training_ends_all_changes():
     job = Simulation({"a": 3}, 1, 1)
     job.discover(a=4)

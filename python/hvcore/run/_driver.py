@@ -3,6 +3,7 @@
 This is pure logic. The caller starts the workers, reports what happens, and supplies the time.
 """
 
+import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,10 +11,11 @@ from dataclasses import dataclass, field
 from .._errors import UsageError
 from ._blacklist import Blacklist
 from ._layout import Place, lay_out
+from ._roster import Roster
 
 _Slot = tuple[str, int]
 
-# The report that a newcomer has joined may be this many seconds late.
+# A worker's report may be this many seconds late.
 _REPORT_DELAY = 3.0
 
 
@@ -78,21 +80,47 @@ class Decision:
 
     start: list[Worker] = field(default_factory=list)
     release: list[Worker] = field(default_factory=list)  # Ask these to leave at a commit.
-    cancel: list[Worker] = field(default_factory=list)  # Kill these, which have not joined.
+    cancel: list[Worker] = field(default_factory=list)  # Kill these, which are not in the job.
     notes: list[str] = field(default_factory=list)  # Show these to the user.
     failure: str | None = None  # The job has failed for this reason, so end all workers.
     is_over: bool = False  # The job has failed or finished.
+
+
+class _State(enum.Enum):
+    STARTING = enum.auto()  # It is one of the first workers, and has not reported yet.
+    JOINING = enum.auto()  # It is a newcomer that has not been admitted yet.
+    MEMBER = enum.auto()
+    LEFT = enum.auto()
+    LATE = enum.auto()  # The job has finished before admitting it.
+    FINISHED = enum.auto()
+    CANCELLED = enum.auto()
+
+
+_STATE_AFTER_REPORT = {
+    "member": _State.MEMBER,
+    "left": _State.LEFT,
+    "late": _State.LATE,
+    "finished": _State.FINISHED,
+}
 
 
 @dataclass
 class _Progress:
     """What is known about a running worker."""
 
-    is_member: bool
-    is_dismissed: bool = False  # It has been released or cancelled.
+    state: _State
+    is_released: bool = False  # It has been asked to leave, which it may be unable to do.
     is_rank_0: bool = False
-    has_trained: bool = False  # It has reported the end of the training.
-    last_word: str = ""  # This is the first word of its last report.
+    excluded_since: float | None = None
+
+    @property
+    def is_dismissed(self) -> bool:
+        return self.is_released or self.state is _State.CANCELLED
+
+    @property
+    def is_member(self) -> bool:
+        """Whether it has the job's state."""
+        return self.state in (_State.STARTING, _State.MEMBER, _State.FINISHED)
 
 
 class Driver:
@@ -109,14 +137,18 @@ class Driver:
         self._wanted: list[_Slot] = []  # These slots should have workers. A change is a reset.
         self._given_up: set[_Slot] = set()  # The workers of these slots left without being asked.
         self._running: dict[Worker, _Progress] = {}
+        self._roster = Roster()
+        # These members have exited well during the training. The others may be about to do so too.
+        self._departed: list[Worker] = []
         self._started = 0
         self._successes = 0
         self._resets = 0
         self._has_begun = False
         self._has_lost_worker = False  # This is a loss that has not been counted as a reset yet.
-        self._has_succeeded = False  # A member has exited with status 0.
+        self._has_succeeded = False  # The program has ended well without reporting that.
         self._has_trained = False  # A member has exited after the end of the training.
         self._short_since: float | None = None
+        self._stateless_since: float | None = None
         self._last_exit = 0.0
         self._next = Decision()
 
@@ -126,26 +158,31 @@ class Driver:
         self._given_up = set(filter(self._is_listed, self._given_up))
 
     def report(self, worker: Worker, line: str) -> None:
-        """Passes on the last line of a worker's status file. A repeat does no harm."""
+        """Takes each line of a worker's status file once, in order."""
+        self._roster.report(worker.number, line)
         progress = self._running[worker]
-        progress.last_word = word = line.partition(" ")[0].strip()
-        progress.is_member |= word in ("member", "finished")
-        progress.is_rank_0 |= line.startswith("member 0 ")
-        progress.has_trained |= word == "finished"
+        if progress.state is not _State.CANCELLED:
+            progress.state = _STATE_AFTER_REPORT.get(line.partition(" ")[0], progress.state)
+            progress.is_rank_0 |= line.startswith("member 0 ")
 
     def exited(self, worker: Worker, succeeded: bool, now: float) -> None:
         """Reports the end of a worker, after the last line of its status file."""
         progress = self._running.pop(worker)
-        word = progress.last_word
+        state = progress.state
         self._last_exit = now
-        self._successes += succeeded and word not in ("left", "late")
-        self._has_trained |= word == "finished"
-        if word == "finished" and not succeeded:
-            self._fail(f"rank {worker.number} failed after the training")
-        elif word == "late" or (progress.is_dismissed and word != "finished"):
+        self._successes += succeeded and progress.is_member
+        if state is _State.FINISHED:
+            self._has_trained = True
+            if not succeeded:
+                self._fail(f"rank {worker.number} failed after the training")
+        elif succeeded and state is _State.MEMBER and not self._holders():
+            self._has_succeeded = True
+        elif state is _State.LATE or progress.is_dismissed:
             return
-        elif word == "left" or (succeeded and not progress.is_member):
+        elif state is _State.LEFT or (succeeded and state is _State.JOINING):
             self._given_up.add(worker.slot)
+        elif succeeded and state is _State.MEMBER:
+            self._departed.append(worker)
         elif succeeded:
             self._has_succeeded = True
         elif not self._is_finishing():
@@ -158,14 +195,10 @@ class Driver:
 
         The first workers cannot meet without it, so they start again on the other hosts.
         """
-        must_restart = self._running[worker].is_member
+        must_restart = self._running[worker].state is _State.STARTING
         self.exited(worker, False, now)
         if must_restart:
-            self._next.notes.append("the job starts again without that host")
-            for progress in self._running.values():
-                progress.is_member = False
-            self._dismiss(list(self._running))
-            self._has_begun = self._has_lost_worker = False
+            self._restart("the job starts again without that host")
 
     def decide(self, now: float) -> Decision:
         """Returns what to do. Call it after each report, and about once a second."""
@@ -190,15 +223,22 @@ class Driver:
             self._start(self._wanted)
             self._has_begun = True
 
+    def _restart(self, note: str) -> None:
+        self._next.notes.append(note)
+        self._cancel(list(self._running))
+        self._has_begun = self._has_lost_worker = False
+
     def _adjust(self, now: float) -> None:
-        if not self._members():
-            if not self._newcomers() or now - self._last_exit > _REPORT_DELAY:
-                self._fail("no rank is left that has the job's state")
+        self._cancel_excluded(now)
+        self._give_up_departed()
+        if not self._holders():
+            self._await_holder(now)
             return
+        self._stateless_since = None
         self._choose_slots(now)
         self._release()
         self._restart_stranded()
-        taken = {worker.slot for worker in self._running}
+        taken = {worker.slot for worker in [*self._running, *self._departed]}
         free = [slot for slot in self._wanted if slot not in taken]
         if self._limits.max_size is not None:
             # A worker that is leaving takes up room until it has left.
@@ -212,7 +252,7 @@ class Driver:
         awaited = [each for each in self._running.values() if each.is_member]
         if self._has_trained and now - self._last_exit > _REPORT_DELAY:
             # The job has finished without the other members, which are stopped or cut off.
-            awaited = [each for each in awaited if each.has_trained]
+            awaited = [each for each in awaited if each.state is _State.FINISHED]
         # A newcomer may have been admitted just before the end, and its report may be on its way.
         may_be_in = self._newcomers() and now - self._last_exit <= _REPORT_DELAY
         if not awaited and not may_be_in:
@@ -221,6 +261,34 @@ class Driver:
             # A program that reports nothing has not enforced the minimum itself.
             if not self._has_trained and self._successes < self._limits.min_size:
                 self._fail(f"fewer than the minimum of {self._limits.min_size} ranks ended well")
+
+    def _cancel_excluded(self, now: float) -> None:
+        """Cancels the members that the others have gone on without, and counts them as failed."""
+        for worker in self._holders():
+            progress = self._running[worker]
+            if not self._roster.has_excluded(worker.number):
+                progress.excluded_since = None
+            elif progress.excluded_since is None:
+                progress.excluded_since = now
+            elif now - progress.excluded_since > _REPORT_DELAY:
+                note = f"killing rank {worker.number}, because the others have gone on without it"
+                self._next.notes.append(note)
+                self._cancel([worker])
+                if not progress.is_released:
+                    self._blacklist_host(worker, now)
+
+    def _give_up_departed(self) -> None:
+        """Counts the departed as having left, once the others have gone on without them."""
+        gone = {each for each in self._departed if self._roster.lacks(each.number)}
+        self._given_up.update(each.slot for each in gone)
+        self._departed = [each for each in self._departed if each not in gone]
+
+    def _await_holder(self, now: float) -> None:
+        """Fails the job, unless a newcomer may have taken the state and has yet to report that."""
+        if self._stateless_since is None:
+            self._stateless_since = now
+        if not self._newcomers() or now - self._stateless_since > _REPORT_DELAY:
+            self._fail("no rank is left that has the job's state")
 
     def _choose_slots(self, now: float) -> None:
         """Updates the wanted slots, which stay the same as far as they can."""
@@ -257,21 +325,30 @@ class Driver:
 
     def _dismiss(self, workers: list[Worker]) -> None:
         for worker in workers:
-            progress = self._running[worker]
-            progress.is_dismissed = True
-            (self._next.release if progress.is_member else self._next.cancel).append(worker)
+            if self._running[worker].state is _State.JOINING:
+                self._cancel([worker])
+            else:
+                self._running[worker].is_released = True
+                self._next.release.append(worker)
+
+    def _cancel(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            self._running[worker].state = _State.CANCELLED
+        self._next.cancel += workers
 
     def _start(self, slots: list[_Slot]) -> None:
         if not slots:
             return
-        hosts, local_ranks = zip(*(each.slot for each in self._staying()), *slots, strict=True)
+        earlier = [*self._unable_to_leave(), *self._staying()]
+        hosts, local_ranks = zip(*(each.slot for each in earlier), *slots, strict=True)
         # Rank 0 may be one of the other newcomers by the time a newcomer looks for it.
         in_use = [*(each.place.host_name for each in self._running), *hosts]
         job_hosts = tuple(dict.fromkeys(in_use)) if self._has_begun else ()
         for place in lay_out(hosts, local_ranks)[-len(slots) :]:
             worker = Worker(self._started, place, job_hosts)
             self._started += 1
-            self._running[worker] = _Progress(is_member=not worker.is_newcomer)
+            state = _State.JOINING if worker.is_newcomer else _State.STARTING
+            self._running[worker] = _Progress(state)
             self._next.start.append(worker)
 
     def _await_slots(self, available: int, needed: int, now: float) -> None:
@@ -295,7 +372,7 @@ class Driver:
             self._next.notes.append(f"host {host} is blacklisted for {period}")
 
     def _is_finishing(self) -> bool:
-        has_reported = any(each.last_word == "finished" for each in self._running.values())
+        has_reported = any(each.state is _State.FINISHED for each in self._running.values())
         return has_reported or self._has_succeeded or self._has_trained
 
     def _fail(self, reason: str) -> None:
@@ -321,7 +398,16 @@ class Driver:
         """
         wanted = set(self._wanted)
         running = self._running.items()
-        return sum(worker.slot in wanted or progress.is_dismissed for worker, progress in running)
+        count = sum(worker.slot in wanted or progress.is_dismissed for worker, progress in running)
+        return count - len(self._unable_to_leave())
+
+    def _holders(self) -> list[Worker]:
+        """Returns the workers that have the state. A released one has it until it has left."""
+        return [worker for worker, progress in self._running.items() if progress.is_member]
+
+    def _unable_to_leave(self) -> list[Worker]:
+        """Returns the released worker, if any, that must first pass the state to a newcomer."""
+        return [] if self._members() else self._holders()[:1]
 
     def _staying(self) -> list[Worker]:
         return [worker for worker, progress in self._running.items() if not progress.is_dismissed]
@@ -330,4 +416,4 @@ class Driver:
         return [worker for worker in self._staying() if self._running[worker].is_member]
 
     def _newcomers(self) -> list[Worker]:
-        return [worker for worker in self._staying() if not self._running[worker].is_member]
+        return [each for each in self._staying() if self._running[each].state is _State.JOINING]

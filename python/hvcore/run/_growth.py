@@ -1,6 +1,6 @@
 """Makes the variables, and uses the files, by which a launcher adds ranks and removes them.
 
-docs/elastic.md describes them.
+docs/growth.md describes them.
 """
 
 from collections.abc import Iterable
@@ -48,8 +48,3 @@ def status_lines(directory: Path) -> list[str]:
         return (directory / STATUS_FILE).read_text(errors="replace").split("\n")[:-1]
     except FileNotFoundError:
         return []
-
-
-def last_status(directory: Path) -> str:
-    """Returns the last line of a worker's status file, or nothing if there is none."""
-    return "".join(status_lines(directory)[-1:])

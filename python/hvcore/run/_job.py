@@ -6,6 +6,7 @@ One loop takes the events of all workers from a queue, and does what the job's d
 import queue
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -111,6 +112,7 @@ class Job:
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._running: dict[Worker, Process] = {}
         self._cancelled: set[Worker] = set()
+        self._lines_reported: Counter[Worker] = Counter()
         # These are the signals that will be sent to all ranks, each with its time, earliest first.
         self._scheduled_signals: list[tuple[float, signal.Signals]] = []
         self._is_over = False  # The driver has nothing more to decide.
@@ -122,7 +124,7 @@ class Job:
         self._events.put(function)
 
     def report(self, worker: Worker, line: str) -> None:
-        """Passes on a line of a worker's status file."""
+        """Passes on the next line of a worker's status file."""
         self.call_soon(lambda: self._handle_report(worker, line))
 
     def exited(self, exit_: Exit) -> None:
@@ -184,10 +186,13 @@ class Job:
 
     def _handle_report(self, worker: Worker, line: str) -> None:
         if worker in self._running:
+            self._lines_reported[worker] += 1
             self._driver.report(worker, line)
 
     def _handle_exit(self, exit_: Exit) -> None:
         worker = exit_.worker
+        for line in exit_.history[self._lines_reported[worker] :]:
+            self._handle_report(worker, line)
         self._running.pop(worker, None)  # KeyboardInterrupt may have come before it was entered.
         is_own_doing = self._is_stopping or worker in self._cancelled
         has_failed = exit_.status != 0 and not is_own_doing and not exit_.has_left
@@ -198,8 +203,6 @@ class Job:
             if has_failed:
                 self._ending.reports.append(f"{exit_} as well")
             return
-        for line in exit_.history:
-            self._driver.report(worker, line)
         if exit_.was_reached:
             self._driver.exited(worker, exit_.status == 0, time.monotonic())
         else:

@@ -60,10 +60,11 @@ class LocalProcess:
             stdin.write(data)
 
     def _follow_status(self, directory: Path) -> None:
-        reported = ""
+        reported = 0
         while not self._has_ended.wait(_STATUS_INTERVAL):
-            if (line := _growth.last_status(directory)) not in (reported, ""):
-                self._task.job.report(self._task.worker, reported := line)
+            for line in _growth.status_lines(directory)[reported:]:
+                self._task.job.report(self._task.worker, line)
+                reported += 1
 
     def _watch(self) -> None:
         code = self._task.groups.wait(self._child)

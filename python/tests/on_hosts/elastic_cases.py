@@ -121,6 +121,19 @@ def test_a_failed_host_returns_after_its_cooldown_until_the_reset_limit():
         assert "reset limit of 2" in job.log() and not is_running(first[1].pid)
 
 
+def test_a_stopped_rank_is_replaced(monkeypatch):
+    monkeypatch.setenv("HVCORE_TIMEOUT", "4")
+    monkeypatch.setenv("HVCORE_START_TIMEOUT", "5")
+    set_hosts("localhost\nh1\nh2\n")
+    with training("-np", 2, "--max-np", 2, *SCRIPT) as job:
+        first = job.await_ranks(2)
+        os.kill(first[1].pid, signal.SIGSTOP)
+        job.await_text("killing rank 1")
+        second = job.await_ranks(2)
+        assert second[0].pid == first[0].pid and second[1].host == "h2"
+        job.finish()
+
+
 def test_an_unreachable_host_is_left_out_and_too_few_slots_end_the_job():
     set_hosts("h1 port=23\nh2:2\n")
     with training("-np", 2, "--max-np", 2, "--elastic-timeout", 1, *SCRIPT) as job:
