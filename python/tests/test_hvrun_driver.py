@@ -257,6 +257,22 @@ def test_the_job_starts_again_without_a_host_that_cannot_be_reached():
     assert job.step() == ""
 
 
+def test_the_job_starts_in_the_slots_that_have_room():
+    job = Simulation({"a": 3}, 1, 1, reset_limit=0)
+    job.driver.found_no_room(job.workers.pop("a0"), 0)
+    assert job.step() == "xa1 xa2"
+    assert [job.end("a1 a2"), job.step()] == ["+a1 +a2", ""]
+    assert formed(job, "a1 a2") == "+a0" and job.workers["a0"].is_newcomer
+
+
+def test_the_wait_for_room_ends():
+    job = Simulation({"a": 1}, 1, 1, timeout=10)
+    job.driver.found_no_room(job.workers["a0"], 0)
+    assert job.step() == "+a0"
+    job.driver.found_no_room(job.workers["a0"], 10)
+    assert "no room for 1 ranks" in job.step(10)
+
+
 def test_the_job_does_not_wait_if_no_host_can_be_reached():
     job = Simulation({"a": 1}, 1, 1)
     job.driver.unreachable(job.workers["a0"], 0)

@@ -55,6 +55,10 @@ class ElasticPlan:
             time.sleep(_DISCOVERY_INTERVAL)
 
 
+class _NoRoomError(Exception):
+    """Ray has not placed one of the first workers."""
+
+
 class _Actor:
     """A worker as the job sees it. It is pinned to the node that the driver has chosen."""
 
@@ -137,7 +141,7 @@ class ElasticRun:
     def _start(self, worker: Worker) -> _Actor:
         actor = _Actor(worker, self._plan.resources)
         self._actors = [each for each in self._actors if not each.is_killed.is_set()] + [actor]
-        if worker.place.rank == 0:
+        if worker.place.rank == 0 and not worker.is_newcomer:
             self._origin = actor.location
 
         def follow() -> None:
@@ -149,7 +153,7 @@ class ElasticRun:
 
     def _follow(self, actor: _Actor, actors: list[_Actor], origin: Any) -> None:
         worker, history = actor.worker, list[str]()
-        status, outcome, has_begun = 1, None, False
+        status, outcome, has_begun, had_room = 1, None, False, True
         try:
             variables = self._variables(actor, actors, origin)
             ray.get(actor.handle.begin.remote([self._call], variables))
@@ -157,12 +161,14 @@ class ElasticRun:
             status, outcome = self._forward_events(actor, history)
             what = describe_status(status)
         except Exception as error:
+            had_room = not isinstance(error, _NoRoomError)
             what = f"{'was lost' if has_begun else 'could not be started'} ({error})"
         description = f"on {worker.place.host_name} {what}"
         try:
             actor.send_signal()
         finally:
-            self._job.exited(Exit(worker, status, description, history, outcome, has_begun))
+            exit_ = Exit(worker, status, description, history, outcome, has_begun, had_room)
+            self._job.exited(exit_)
 
     def _variables(self, actor: _Actor, actors: list[_Actor], origin: Any) -> dict[str, str]:
         """Waits until Ray has placed the worker, and those of `actors` that it must know of."""
@@ -183,8 +189,11 @@ class ElasticRun:
         timeout = self._plan.placement_timeout
         try:
             ray.get(actor.location, timeout=timeout)
-        except GetTimeoutError:
-            raise TimeoutError(
+        except RayError as error:
+            # The first worker to time out makes the driver kill those that are still waiting.
+            if not isinstance(error, GetTimeoutError) and not actor.is_killed.is_set():
+                raise
+            raise _NoRoomError(
                 f"Ray could not give it {self._plan.resources} within {timeout:g} s"
             ) from None
         return actor.wait_for_others([each.location for each in actors[: actor.worker.place.size]])

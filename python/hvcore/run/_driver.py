@@ -136,6 +136,8 @@ class Driver:
         self._blacklist = Blacklist(limits.cooldown)
         self._wanted: list[_Slot] = []  # These slots should have workers. A change is a reset.
         self._given_up: set[_Slot] = set()  # The workers of these slots left without being asked.
+        self._busy: set[_Slot] = set()  # Other work has kept first workers out of these slots.
+        self._busy_since: float | None = None
         self._running: dict[Worker, _Progress] = {}
         self._roster = Roster()
         # These members have exited well during the training. The others may be about to do so too.
@@ -200,6 +202,17 @@ class Driver:
         if must_restart:
             self._restart("the job starts again without that host")
 
+    def found_no_room(self, worker: Worker, now: float) -> None:
+        """Reports, in place of exited(), that other work occupies the slot of a first worker.
+
+        The job starts again without the slot, and tries it with a newcomer once the ranks have met.
+        """
+        self._busy.add(worker.slot)
+        if self._busy_since is None:
+            self._busy_since = now
+        if self._running.pop(worker).state is _State.STARTING:
+            self._restart("the job starts again in the slots that have room")
+
     def decide(self, now: float) -> Decision:
         """Returns what to do. Call it after each report, and about once a second."""
         if self._is_finishing():
@@ -219,9 +232,20 @@ class Driver:
             self._fail("none of the hosts can be reached")
         self._await_slots(len(slots), self._limits.start_size, now)
         if len(slots) >= self._limits.start_size:
-            self._wanted = slots[: self._limits.max_size]
-            self._start(self._wanted)
+            if len(set(slots) - self._busy) < self._limits.start_size:
+                self._retry_busy_slots(now)
+            self._wanted = sorted(slots, key=self._busy.__contains__)[: self._limits.max_size]
+            self._start([slot for slot in self._wanted if slot not in self._busy])
             self._has_begun = True
+
+    def _retry_busy_slots(self, now: float) -> None:
+        assert self._busy_since is not None
+        self._busy.clear()
+        if now - self._busy_since >= self._limits.timeout:
+            self._fail(
+                f"other work leaves no room for {self._limits.start_size} ranks after the elastic "
+                f"timeout of {self._limits.timeout:g} s"
+            )
 
     def _restart(self, note: str) -> None:
         self._next.notes.append(note)
@@ -238,7 +262,9 @@ class Driver:
         self._choose_slots(now)
         self._release()
         self._restart_stranded()
-        taken = {worker.slot for worker in [*self._running, *self._departed]}
+        if any(each.state is _State.MEMBER for each in self._running.values()):
+            self._busy.clear()  # A newcomer can no longer take the room of a first worker.
+        taken = {worker.slot for worker in [*self._running, *self._departed]} | self._busy
         free = [slot for slot in self._wanted if slot not in taken]
         if self._limits.max_size is not None:
             # A worker that is leaving takes up room until it has left.

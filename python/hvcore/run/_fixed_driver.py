@@ -27,6 +27,8 @@ class FixedDriver:
         self._running -= 1
         self._failure = "the other ranks cannot start without it"
 
+    found_no_room = unreachable
+
     def decide(self, now: float) -> Decision:
         start, self._unstarted = self._unstarted, []
         is_over = self._failure is not None or self._running == 0

@@ -43,6 +43,7 @@ class Exit:
     history: list[str] = field(default_factory=list)  # These are the lines of its status file.
     outcome: Outcome | None = None
     was_reached: bool = True
+    had_room: bool = True  # If not, other work has kept it from starting.
 
     def __str__(self) -> str:
         return f"rank {self.worker.number} {self.description}"
@@ -205,8 +206,10 @@ class Job:
             return
         if exit_.was_reached:
             self._driver.exited(worker, exit_.status == 0, time.monotonic())
-        else:
+        elif exit_.had_room:
             self._driver.unreachable(worker, time.monotonic())
+        else:
+            self._driver.found_no_room(worker, time.monotonic())
         self._decide(exit_ if has_failed else None)
 
     def _handle_signal(self, number: signal.Signals) -> None:
