@@ -13,6 +13,10 @@ from launching import PYTHON, is_running, run
 
 import hvcore
 from hvcore.run import RankError
+from hvcore.run._call import Outcome, pickled_result
+from hvcore.run._driver import Worker
+from hvcore.run._job import Ending, Exit
+from hvcore.run._layout import lay_out
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +124,37 @@ def test_survivors_return_their_results():
 
     with pytest.warns(DeprecationWarning, match="use num_proc"):
         assert hvcore.run(train, np=3, min_num_proc=2) == ["1", "2"]
+
+
+def test_only_the_ranks_that_stayed_have_results():
+    def exit_of(number, *history):
+        worker = Worker(number, lay_out(["a"])[0], job_hosts=("a",) if number else ())
+        return Exit(worker, 0, "", list(history), Outcome(pickled_result(number)))
+
+    exits = [exit_of(0, "member 0 1", "left"), exit_of(1), exit_of(2, "member 0 1", "finished")]
+    assert Ending(exits=exits).results(needs_all=False) == [2]
+
+
+def test_a_failure_that_the_job_has_survived_is_not_blamed():
+    def train():
+        from hvcore import _horovod as hvd
+        from hvcore._horovod import elastic
+
+        @elastic.run
+        def steps(state):
+            hvd.allgather_object(0)
+            if hvd.size() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if hvd.rank() == 1:
+                raise KeyError("survived")
+            hvd.allgather_object(0)
+
+        hvd.init()
+        steps(elastic.ObjectState())
+
+    with pytest.raises(RankError, match=r"(?s)^rank 0 .* signal 9.*gone on.*survived") as caught:
+        hvcore.run(train, num_proc=2, min_num_proc=1)
+    assert caught.value.rank == 0 and caught.value.__cause__ is None
 
 
 def test_an_interrupt_ends_the_ranks(tmp_path):

@@ -11,7 +11,8 @@ from ._driver import Limits
 # These files lie in a directory that belongs to one worker.
 LEAVE_FILE = "leave"
 STATUS_FILE = "status"
-FILES = {"HVCORE_LEAVE_FILE": LEAVE_FILE, "HVCORE_STATUS_FILE": STATUS_FILE}
+STATUS_VARIABLE = "HVCORE_STATUS_FILE"
+FILES = {"HVCORE_LEAVE_FILE": LEAVE_FILE, STATUS_VARIABLE: STATUS_FILE}
 
 # The driver enforces the elastic timeout, which is the wait for slots. The ranks wait this many
 # seconds longer, because a newcomer needs time to start.

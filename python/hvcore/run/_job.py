@@ -7,7 +7,7 @@ import queue
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from ._call import Outcome, RankError, first_error
 from ._driver import Decision, Driver, Worker
 from ._fixed_driver import FixedDriver
+from ._roster import Roster
 
 TERMINATING_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
 
@@ -49,6 +50,11 @@ class Exit:
         return f"rank {self.worker.number} {self.description}"
 
     @property
+    def has_joined(self) -> bool:
+        has_reported = any(line.startswith("member ") for line in self.history)
+        return has_reported or not self.worker.is_newcomer
+
+    @property
     def has_left(self) -> bool:
         return self.history[-1:] in (["left"], ["late"])
 
@@ -66,13 +72,14 @@ class Ending:
     reports: list[str] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
     culprit: Exit | None = None  # This exit ended the job.
+    roster: Roster = field(default_factory=Roster)
 
     def results(self, needs_all: bool) -> list[Any]:
         """Returns the results of a function by the ranks' last numbers, or raises a RankError."""
         if self.status:
             raise self._error()
         results = []
-        for each in sorted(self.exits, key=lambda each: each.last_rank):
+        for each in sorted(filter(self._was_in_job, self.exits), key=lambda each: each.last_rank):
             if each.status == 0 and each.outcome:
                 results.append(each.outcome.result(each.worker.number))
             elif needs_all:
@@ -81,18 +88,39 @@ class Ending:
             raise RankError("every rank exited before the function returned")
         return results
 
+    def _was_in_job(self, exit_: Exit) -> bool:
+        """Returns whether a worker was still a rank after the job's last resize or recovery."""
+        if "finished" in exit_.history:
+            return True
+        return exit_.has_joined and not (exit_.has_left or self.roster.lacks(exit_.worker.number))
+
     def _error(self) -> RankError:
+        suspects: list[Exit] = []
+        earlier: list[Exit] = []
+        for each in self.exits:
+            (suspects if each is self.culprit or self._was_in_job(each) else earlier).append(each)
+        error = self._blame(suspects)
+        # An earlier exception may explain why the job has run out of ranks.
+        if raised := first_error(_outcomes(reversed(earlier))):
+            error.args = (f"{error}\n\nThe job had gone on after this error: {raised}",)
+        return error
+
+    def _blame(self, suspects: list[Exit]) -> RankError:
         summary = "\n".join(self.reports)
-        outcomes = {each.worker.number: each.outcome for each in self.exits if each.outcome}
+        outcomes = _outcomes(suspects)
         raised = first_error(outcomes)
         # If the ranks only noticed that another had died, the death is what the user must see.
-        deaths = [each for each in self.exits if each.status and not each.outcome]
+        deaths = [each for each in suspects if each.status and not each.outcome]
         if raised is None or (deaths and outcomes[raised.rank or 0].is_secondary):
             culprit = deaths[0] if deaths and self.culprit else self.culprit
             lines = [str(each) for each in deaths if str(each) not in summary] + self.reports
             return RankError("\n".join(lines), culprit.worker.number if culprit else None)
         raised.args = (f"{raised}\n\n{summary}",)
         return raised
+
+
+def _outcomes(exits: Iterable[Exit]) -> dict[int, Outcome]:
+    return {each.worker.number: each.outcome for each in exits if each.outcome}
 
 
 class Job:
@@ -188,6 +216,7 @@ class Job:
     def _handle_report(self, worker: Worker, line: str) -> None:
         if worker in self._running:
             self._lines_reported[worker] += 1
+            self._ending.roster.report(worker.number, line)
             self._driver.report(worker, line)
 
     def _handle_exit(self, exit_: Exit) -> None:

@@ -56,7 +56,10 @@ class Launch:
         self._console = console
         self._call = call
         self._files = {OUTCOME_VARIABLE: OUTCOME_FILE} if call else {}
-        self._files |= _growth.FILES if options.limits else {}
+        if options.limits:
+            self._files |= _growth.FILES
+        elif call and options.min_np:  # The reports tell which failures the job has survived.
+            self._files[_growth.STATUS_VARIABLE] = _growth.STATUS_FILE
         self._hosts: dict[str, Host] = {}  # This has every host that the job has ever had.
         self._environment: dict[str, str] = {}
         self._cleanup = ExitStack()
