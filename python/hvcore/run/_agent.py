@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ._call import OUTCOME_FILE
-from ._environment import is_forwarded
+from ._environment import is_forwarded_by_ssh
 from ._growth import LEAVE_FILE, STATUS_FILE
 from ._task import Task
 
@@ -119,7 +119,7 @@ while sleep 60; do :; done
 
 def script(task: Task, mark: str, timeout: float) -> bytes:
     """Returns what REMOTE_COMMAND must read first. The agent bears `timeout` seconds of silence."""
-    variables = {name: value for name, value in task.environment.items() if is_forwarded(name)}
+    variables = {name: value for name, value in task.environment.items() if is_forwarded_by_ssh(name)}
     variables[f"HVRUN_{mark}"] = "1"
     directory = shlex.quote(str(Path.cwd()))
     lines = [

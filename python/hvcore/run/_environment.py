@@ -32,6 +32,8 @@ _RENDEZVOUS_PORTS = range(20000, 29000)
 
 # Variables with these prefixes describe hvrun's own host, and would be wrong on the others.
 _NOT_FORWARDED = ("BASH_FUNC_", "CUDA_VISIBLE_DEVICES", "HOSTNAME", "OLDPWD", "SSH_")
+# These describe the login, which may be another user's under ssh.
+_OF_LOGIN = ("HOME", "LOGNAME", "TMPDIR", "USER")
 
 _SECONDS_IN_UNIT = {
     "us": 1e-6,
@@ -45,6 +47,10 @@ _SECONDS_IN_UNIT = {
 def is_forwarded(name: str) -> bool:
     """Returns whether ranks on other hosts get this variable."""
     return name.isascii() and name.isidentifier() and not name.startswith(_NOT_FORWARDED)
+
+
+def is_forwarded_by_ssh(name: str) -> bool:
+    return is_forwarded(name) and name not in _OF_LOGIN
 
 
 def seconds_in(duration: str) -> float | None:

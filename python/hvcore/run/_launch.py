@@ -1,14 +1,12 @@
 """Sets up and runs a job whose ranks hvrun starts itself, on this host or through ssh."""
 
 import argparse
-import functools
 import os
 import shlex
 import signal
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO
 
 from . import _environment, _growth, _output
 from ._call import OUTCOME_FILE, OUTCOME_VARIABLE
@@ -24,6 +22,7 @@ from ._ssh import RemoteProcess, Ssh
 from ._task import Task
 
 _FORWARDED_SIGNALS = [*TERMINATING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2]
+_LOOPBACK = "127.0.0.1"
 
 # These are seconds. A shorter HVCORE_TIMEOUT lowers the first, but not below the second.
 _LINK_TIMEOUT = 30.0
@@ -121,29 +120,49 @@ class Launch:
         host = self._hosts[worker.place.host_name]
         is_first = worker.place.rank == 0 and not worker.is_newcomer
         if is_first:
+            self._first_host = host
             self._environment = self._job_environment(host)
         addresses = [self._hosts[name].address_from(host) for name in worker.job_hosts]
         own = _environment.rank_variables(worker.place) | _growth.newcomer_variables(addresses)
-        task = Task(
-            worker=worker,
-            command=self._options.command,
-            environment=self._environment | own,
-            files=self._files,
-            input=self._call or (None if worker.number == 0 else b""),
-            groups=self._groups,
-            console=self._console,
-            job=self._job,
-            open_copy=functools.partial(self._open_copy, worker),
-        )
-        if not host.is_local:
-            return RemoteProcess(task, host, self._ssh)
+        if worker.is_newcomer and self._needs_other_address(host):
+            own["MASTER_ADDR"] = self._first_host.address_from(host)
         try:
-            return LocalProcess(task)
+            return self._start_process(worker, host, own, reads_input=is_first)
         except OSError as error:
             if not worker.is_newcomer:
                 raise
             self._job.exited(Exit(worker, 127, f"could not be started ({error})"))
             return _Unstarted()
+
+    def _needs_other_address(self, host: Host) -> bool:
+        """Returns whether hvrun has chosen a MASTER_ADDR that is of no use on `host`."""
+        address = self._environment["MASTER_ADDR"]
+        return address == _LOOPBACK != os.environ.get("MASTER_ADDR") and not host.is_local
+
+    def _start_process(
+        self, worker: Worker, host: Host, own: dict[str, str], reads_input: bool
+    ) -> Process:
+        """Leaves nothing running or open if it raises."""
+        with ExitStack() as on_error:
+            copies = {}
+            if directory := self._options.output_filename:
+                for stream in ["stdout", "stderr"]:
+                    copy = _output.open_copy(directory, worker.number, self._options.num_proc, stream)
+                    copies[stream] = on_error.enter_context(copy)
+            task = Task(
+                worker=worker,
+                command=self._options.command,
+                environment=self._environment | own,
+                files=self._files,
+                input=self._call or (None if reads_input else b""),
+                groups=self._groups,
+                console=self._console,
+                job=self._job,
+                copies=copies,
+            )
+            process = LocalProcess(task) if host.is_local else RemoteProcess(task, host, self._ssh)
+            on_error.pop_all()
+        return process
 
     def _job_environment(self, first: Host) -> dict[str, str]:
         """Returns what the environments of all ranks share, if rank 0 runs on `first`."""
@@ -156,16 +175,12 @@ class Launch:
             if "HVCORE_RANK" not in os.environ and os.environ.get("HVCORE_GROWTH") == "host":
                 variables["HVCORE_GROWTH"], spans_hosts = "host", False
         uses_network = spans_hosts and (len(self._hosts) > 1 or bool(options.limits))
-        address = first.address_from(others[0]) if uses_network and others else "127.0.0.1"
+        address = first.address_from(others[0]) if uses_network and others else _LOOPBACK
         environment = _environment.job_environment(address, variables)
         if uses_network and not environment.get("HVCORE_RENDEZVOUS_DIR"):
             environment = _environment.network_variables(environment["MASTER_ADDR"]) | environment
         environment.setdefault("PYTHONUNBUFFERED", "1")
         return environment
-
-    def _open_copy(self, worker: Worker, stream: str) -> IO[bytes] | None:
-        directory, size = self._options.output_filename, self._options.num_proc
-        return _output.open_copy(directory, worker.number, size, stream) if directory else None
 
 
 def _ssh_settings(options: argparse.Namespace, environment: dict[str, str]) -> Ssh:

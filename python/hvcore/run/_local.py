@@ -44,7 +44,7 @@ class LocalProcess:
             start_thread(self._follow_status, self._directory)
         for source, stream in [(self._child.stdout, "stdout"), (self._child.stderr, "stderr")]:
             assert source is not None
-            task.console.follow(source, stream, task.label(stream), task.open_copy(stream))
+            task.console.follow(source, stream, task.label(stream), task.copies.get(stream))
 
     def send_signal(self, number: signal.Signals) -> None:
         self._task.groups.send_signal(self._child, number)

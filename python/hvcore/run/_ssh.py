@@ -65,7 +65,6 @@ class RemoteProcess:
         self._ssh = ssh
         self._mark = secrets.token_hex(16)
         self._script = _agent.script(task, self._mark, ssh.link_timeout)
-        self._copies = {stream: task.open_copy(stream) for stream in ("stdout", "stderr")}
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None closes.
         self._may_send_input = threading.Semaphore()
         self._is_cancelled = threading.Event()
@@ -122,7 +121,7 @@ class RemoteProcess:
             for source, stream in [(child.stdout, "stdout"), (child.stderr, "stderr")]:
                 assert source is not None
                 decoder = _agent.Decoder(self._mark, self._handle)
-                label, copy = task.label(stream), self._copies[stream]
+                label, copy = task.label(stream), task.copies.get(stream)
                 readers.append(
                     task.console.follow(source, stream, label, copy, decoder, self._has_ended)
                 )
@@ -197,6 +196,9 @@ class RemoteProcess:
         if (data := self._task.input) is not None:
             yield from (data[at : at + _CHUNK_SIZE] for at in range(0, len(data), _CHUNK_SIZE))
             return
+        # If the host cannot be reached, the input must remain for the next rank 0.
+        while not self._has_started.is_set() and not self._has_ended.wait(0.05):
+            pass
         with suppress(OSError):
             while not self._has_ended.is_set():
                 if not select.select([0], [], [], _HEARTBEAT_INTERVAL)[0]:

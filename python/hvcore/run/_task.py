@@ -1,7 +1,6 @@
 """Describes what one worker runs, on this host or on another."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO
 
 from ._driver import Worker
@@ -24,7 +23,8 @@ class Task:
     groups: ProcessGroups
     console: Console
     job: Job
-    open_copy: Callable[[str], IO[bytes] | None]
+    # This maps "stdout" and "stderr" to files that get a copy. The process closes them.
+    copies: dict[str, IO[bytes]] = field(default_factory=dict)
 
     def label(self, stream: str) -> str:
         return f"[{self.worker.number}]<{stream}>:"

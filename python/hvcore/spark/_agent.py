@@ -86,7 +86,6 @@ class Agent:
             groups=groups,
             console=relay,
             job=cast(Job, relay),  # LocalProcess calls only report() and exited().
-            open_copy=lambda _: None,
         )
         try:
             process = LocalProcess(task)

@@ -62,6 +62,30 @@ def test_arguments_variables_and_input_stay_as_they_are(tmp_path):
     assert [each.name for each in directory.iterdir()] == ["out"]
 
 
+def test_a_rank_keeps_the_variables_of_its_login():
+    environment = os.environ | {"HOME": "/run", "USER": "bo", "LOGNAME": "bo", "TMPDIR": "/run"}
+    command = ["--ssh", "-H", "h1", "sh", "-c", "echo $HOME $USER $LOGNAME $TMPDIR"]
+    assert hvrun(1, *command, env=environment).stdout.endswith(":/run/home ann ann /run/tmp-h1\n")
+
+
+def test_the_input_reaches_rank_0_after_the_job_has_started_again():
+    done = hvrun(1, "--max-np", 1, "-H", "h1 port=23,h2", "cat", input="text\n")
+    assert done.stdout == "[1]<stdout>:text\n"
+
+
+def test_a_newcomer_can_reach_the_master_or_fail_to_open_its_output(tmp_path):
+    (tmp_path / "hosts").write_text("localhost\n")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/rank.1").touch()
+    script = """if [ $RANK = 0 ]; then printf 'localhost\\nh1\\nh2\\n' >new; mv new hosts
+else echo $MASTER_ADDR >address; fi
+until [ -s address ]; do sleep 0.1; done"""
+    flags = ["--host-discovery-script", "cat hosts", "--output-filename", "out"]
+    done = hvrun(1, *flags, "sh", "-c", script, cwd=tmp_path)
+    assert "rank 1 could not be started" in done.stderr
+    assert (tmp_path / "address").read_text() == "10.0.0.1\n"
+
+
 def test_signals_arrive_and_nothing_secret_is_on_a_command_line():
     script = """trap 'echo usr1' USR1; trap 'echo int; exit 3' INT; echo "$HVCORE_SECRET $TOKEN"
 while :; do sleep 0.1; done"""
