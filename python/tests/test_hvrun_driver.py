@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hvcore.run._driver import Driver, Limits
+from hvcore.run._driver import Decision, Driver, Limits
 
 
 class Simulation:
@@ -104,6 +104,13 @@ def test_a_failure_blacklists_the_host_for_good():
     assert job.end("b0") == "-b1 +c0"
     assert job.end("b1", True, "left") == ""
     assert job.step(1e6) == ""
+
+
+def test_a_driver_without_a_blacklist_reports_none():
+    driver = Driver(Limits(1, 1), uses_blacklist=False)
+    driver.set_hosts({"a": 1, "b": 1})
+    driver.exited(driver.decide(0).start[1], False, 0)
+    assert driver.decide(0) == Decision()
 
 
 def test_a_blacklisted_host_keeps_the_ranks_that_the_job_needs():

@@ -127,9 +127,13 @@ class Driver:
     """Keeps a job on the slots that its hosts offer. Use it from one thread.
 
     With `hosts_are_fixed`, the job does not wait for slots unless a cooldown can bring some back.
+    Without `uses_blacklist`, a failed worker's slot is only barred until its host is removed.
     """
 
-    def __init__(self, limits: Limits, hosts_are_fixed: bool = False) -> None:
+    def __init__(
+        self, limits: Limits, hosts_are_fixed: bool = False, uses_blacklist: bool = True
+    ) -> None:
+        self._uses_blacklist = uses_blacklist
         self._limits = limits
         self._can_gain_slots = not hosts_are_fixed or limits.cooldown is not None
         self._hosts: dict[str, int] = {}
@@ -392,7 +396,10 @@ class Driver:
 
     def _blacklist_host(self, worker: Worker, now: float) -> None:
         host = worker.place.host_name
-        if seconds := self._blacklist.add(host, worker.number, self._started, now):
+        if not self._uses_blacklist:
+            self._given_up.add(worker.slot)
+            self._has_lost_worker = True
+        elif seconds := self._blacklist.add(host, worker.number, self._started, now):
             self._has_lost_worker = True
             period = "good" if math.isinf(seconds) else f"{seconds:.0f} s"
             self._next.notes.append(f"host {host} is blacklisted for {period}")

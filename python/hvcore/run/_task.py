@@ -1,12 +1,20 @@
 """Describes what one worker runs, on this host or on another."""
 
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Protocol
 
 from ._driver import Worker
-from ._job import Job
+from ._job import Exit
 from ._output import Console
 from ._process_groups import ProcessGroups
+
+
+class Supervisor(Protocol):
+    """Takes a worker's events from any thread, as a Job does."""
+
+    def report(self, worker: Worker, line: str) -> None: ...
+
+    def exited(self, exit_: Exit) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Task:
     input: bytes | None
     groups: ProcessGroups
     console: Console
-    job: Job
+    job: Supervisor
     # This maps "stdout" and "stderr" to files that get a copy. The process closes them.
     copies: dict[str, IO[bytes]] = field(default_factory=dict)
 

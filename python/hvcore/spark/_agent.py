@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pyspark import TaskContext
 
@@ -22,7 +22,7 @@ from ..run import _growth
 from ..run._call import OUTCOME_FILE, OUTCOME_VARIABLE, RankError
 from ..run._driver import Worker
 from ..run._environment import job_environment
-from ..run._job import Exit, Job
+from ..run._job import Exit
 from ..run._local import LocalProcess
 from ..run._output import Console
 from ..run._process_groups import ProcessGroups, start_thread
@@ -85,7 +85,7 @@ class Agent:
             input=input_,
             groups=groups,
             console=relay,
-            job=cast(Job, relay),  # LocalProcess calls only report() and exited().
+            job=relay,
         )
         try:
             process = LocalProcess(task)

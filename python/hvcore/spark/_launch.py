@@ -26,7 +26,7 @@ from ._tasks import Tasks
 class Launch:
     """One run of a job, with a task for each partition of `rdd`. It is elastic if it has `limits`.
 
-    To the elastic driver, each attempt is a host with one slot, so a failure bars no other attempt.
+    To the elastic driver, each attempt is a host with one slot, which disappears when it ends.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Launch:
         self._variables = dict(variables)
         self._console = console
         self._is_verbose = is_verbose
-        self._driver = Driver(limits) if limits else None
+        self._driver = Driver(limits, uses_blacklist=False) if limits else None
         fixed = FixedDriver(lay_out([str(rank) for rank in range(self._task_count)]))
         self._job = Job(self._driver or fixed, self._start, self._say)
         self._numbers = itertools.count()

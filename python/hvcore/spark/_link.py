@@ -14,6 +14,7 @@ from typing import Any
 
 # A host that has stopped answering counts as lost after 10 + 4 * 5 seconds.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPCNT: 4, socket.TCP_KEEPINTVL: 5}
+_AUTHENTICATION_TIMEOUT = 60.0
 
 
 class Link:
@@ -30,13 +31,18 @@ class Link:
         self._lock = threading.Lock()
 
     def authenticate(self, key: bytes, is_driver: bool) -> bool:
-        """Returns whether the other side has the same key."""
+        """Returns whether the other side proves in time that it has the same key."""
+        deadline = threading.Timer(_AUTHENTICATION_TIMEOUT, self.end)
+        deadline.daemon = True
+        deadline.start()
         steps = [deliver_challenge, answer_challenge]
         try:
             for step in steps if is_driver else reversed(steps):
                 step(self._connection, key)
         except (AssertionError, AuthenticationError, EOFError, OSError):
             return False
+        finally:
+            deadline.cancel()
         return True
 
     def send(self, *message: object) -> None:

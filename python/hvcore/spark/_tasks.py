@@ -2,6 +2,8 @@
 
 import secrets
 import socket
+import threading
+import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -14,6 +16,7 @@ from ._link import Link
 
 # Spark gets this many seconds to end its job, by itself or after being told to cancel it.
 _TIME_TO_END = 10
+_ACCEPT_RETRY_INTERVAL = 1.0
 
 
 class Tasks:
@@ -38,6 +41,7 @@ class Tasks:
         self._listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
         self._listener.settimeout(None)
         self.address: tuple[str, int] = (host, self._listener.getsockname()[1])
+        self._is_closing = threading.Event()
         self._acceptor = start_thread(self._accept)
 
     def submit(self, tasks: "RDD[Any]", on_failure: Callable[[], None]) -> None:
@@ -65,6 +69,7 @@ class Tasks:
             if self._collector is not None:
                 self._cancel(self._collector)
         finally:
+            self._is_closing.set()
             self._listener.shutdown(socket.SHUT_RDWR)
             self._acceptor.join()
             self._listener.close()
@@ -80,9 +85,13 @@ class Tasks:
                 collector.join(1)
 
     def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
+        while not self._is_closing.is_set():
+            try:
                 link = Link(self._listener.accept()[0])
+            except OSError as error:  # Descriptors may have run out, or the peer may have gone.
+                if not self._is_closing.wait(_ACCEPT_RETRY_INTERVAL):
+                    warnings.warn(f"cannot accept a task's connection: {error}", stacklevel=1)
+            else:
                 self._links.add(link)
                 start_thread(self._admit, link)
 

@@ -199,3 +199,24 @@ class TestOnTheCluster:
         assert sizes in ([2, 1, 2], [2, 2])
         assert results == [(sizes, 0), (sizes, 1)]
         assert re.search("rank 1 .* killed by signal 9 .* the others go on", err.getvalue())
+
+
+def test_the_listener_survives_an_error_and_drops_a_silent_peer(spark, monkeypatch):
+    errors = [OSError("too many open files")]
+
+    def link_or_fail(connected):
+        if errors:
+            connected.close()
+            raise errors.pop()
+        return Link(connected)
+
+    monkeypatch.setattr("hvcore.spark._tasks.Link", link_or_fail)
+    monkeypatch.setattr("hvcore.spark._link._AUTHENTICATION_TIMEOUT", 0.1)
+    with (
+        pytest.warns(UserWarning, match="too many open files"),
+        closing(Tasks(spark.sparkContext, print)) as tasks,
+        socket.create_connection(tasks.address, 30),
+        socket.create_connection(tasks.address, 30) as silent,
+        silent.makefile("rb") as received,
+    ):
+        assert b"CHALLENGE" in received.read()  # This returns once the driver has hung up.
