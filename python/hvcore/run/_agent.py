@@ -119,7 +119,9 @@ while sleep 60; do :; done
 
 def script(task: Task, mark: str, timeout: float) -> bytes:
     """Returns what REMOTE_COMMAND must read first. The agent bears `timeout` seconds of silence."""
-    variables = {name: value for name, value in task.environment.items() if is_forwarded_by_ssh(name)}
+    variables = {
+        name: value for name, value in task.environment.items() if is_forwarded_by_ssh(name)
+    }
     variables[f"HVRUN_{mark}"] = "1"
     directory = shlex.quote(str(Path.cwd()))
     lines = [

@@ -147,7 +147,9 @@ class Launch:
             copies = {}
             if directory := self._options.output_filename:
                 for stream in ["stdout", "stderr"]:
-                    copy = _output.open_copy(directory, worker.number, self._options.num_proc, stream)
+                    copy = _output.open_copy(
+                        directory, worker.number, self._options.num_proc, stream
+                    )
                     copies[stream] = on_error.enter_context(copy)
             task = Task(
                 worker=worker,
