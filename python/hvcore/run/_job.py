@@ -98,7 +98,9 @@ class Ending:
         suspects: list[Exit] = []
         earlier: list[Exit] = []
         for each in self.exits:
-            (suspects if each is self.culprit or self._was_in_job(each) else earlier).append(each)
+            # A worker that the job has gone on without may be slow, and so be the last to exit.
+            is_only_cause = each is self.culprit and not any(other.status for other in suspects)
+            (suspects if is_only_cause or self._was_in_job(each) else earlier).append(each)
         error = self._blame(suspects)
         # An earlier exception may explain why the job has run out of ranks.
         if raised := first_error(_outcomes(reversed(earlier))):
