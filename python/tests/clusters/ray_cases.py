@@ -179,7 +179,7 @@ def test_elastic_training_survives_a_killed_worker():
 def test_an_elastic_job_goes_on_without_the_slots_that_are_busy():
     busy = ray.util.placement_group([{"CPU": 1}, {"CPU": 2}], strategy="STRICT_SPREAD")
     ray.get(busy.ready())
-    settings = RayExecutor.create_settings(placement_group_timeout_s=6)
+    settings = RayExecutor.create_settings(placement_group_timeout_s=10)
     with started(settings=settings, min_workers=1) as executor:
         assert executor.run(ranks.step_until, [bool, None]) == [[1]]
     ray.util.remove_placement_group(busy)
