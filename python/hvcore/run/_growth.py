@@ -1,6 +1,6 @@
 """Makes the variables, and uses the files, by which a launcher adds ranks and removes them.
 
-docs/elastic.md describes them.
+docs/growth.md describes them.
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,8 @@ from ._driver import Limits
 # These files lie in a directory that belongs to one worker.
 LEAVE_FILE = "leave"
 STATUS_FILE = "status"
-FILES = {"HVCORE_LEAVE_FILE": LEAVE_FILE, "HVCORE_STATUS_FILE": STATUS_FILE}
+STATUS_VARIABLE = "HVCORE_STATUS_FILE"
+FILES = {"HVCORE_LEAVE_FILE": LEAVE_FILE, STATUS_VARIABLE: STATUS_FILE}
 
 # The driver enforces the elastic timeout, which is the wait for slots. The ranks wait this many
 # seconds longer, because a newcomer needs time to start.
@@ -48,8 +49,3 @@ def status_lines(directory: Path) -> list[str]:
         return (directory / STATUS_FILE).read_text(errors="replace").split("\n")[:-1]
     except FileNotFoundError:
         return []
-
-
-def last_status(directory: Path) -> str:
-    """Returns the last line of a worker's status file, or nothing if there is none."""
-    return "".join(status_lines(directory)[-1:])
