@@ -30,7 +30,7 @@ class Backend(Reductions, Movement):
         return self.recv(tensors, ANY_RANK, tag)
 
     @collective
-    def barrier(self, opts: Any) -> Work:
+    def barrier(self, opts: Any) -> Work | None:
         """Also completes this rank's earlier collectives, as Gloo's barrier does."""
         earlier = self._backlog.snapshot()
 
@@ -44,7 +44,9 @@ class Backend(Reductions, Movement):
         """Is a barrier that blocks. Its timeout always names all the ranks that are missing."""
         if not opts.timeout:  # Only here does PyTorch take zero for a limit.
             opts.timeout = timedelta(milliseconds=1)
-        self.barrier(opts).wait()
+        work = self.barrier(opts)
+        if work is not None:
+            work.wait()
 
     def _message_work(self, call: Call, tensors: list[Tensor], what: str) -> Work:
         request = self._comm._request(None, call, identity)

@@ -40,15 +40,15 @@ def _finish_collectives() -> None:
 
 
 def collective(
-    method: Callable[Concatenate[Self, Arguments], Work],
-) -> Callable[Concatenate[Self, Arguments], Work]:
+    method: Callable[Concatenate[Self, Arguments], Work | None],
+) -> Callable[Concatenate[Self, Arguments], Work | None]:
     """Counts a collective, and tells the other ranks if this one cannot make it.
 
     Calls match by their order, so the other ranks would otherwise match theirs with the next one.
     """
 
     @functools.wraps(method)
-    def make(self: Self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Work:
+    def make(self: Self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Work | None:
         self._collectives += 1
         try:
             return method(self, *args, **kwargs)
@@ -128,9 +128,19 @@ class BackendBase(TorchBackend):
 
     def _work(
         self, call: _core.Call, outputs: list[Tensor], finish: Callable[[Any], Any] = identity
-    ) -> Work:
-        """Returns the Work of a collective. `finish` completes the outputs from its result."""
+    ) -> Work | None:
+        """Returns the Work of a collective. `finish` completes the outputs from its result.
+
+        A blocking call that has finished needs no Work, which would take a third of its time.
+        """
+        if call.has_finished:
+            try:
+                finish(call.wait())
+            except Error:
+                raise
+            except Exception as error:  # collective() must not take this for a call never made.
+                raise UsageError(f"cannot write the result: {error}") from error
+            return None
         work = Work(self._comm._request("", call, finish), outputs)
-        if not call.has_finished:
-            self._backlog.add(work)
+        self._backlog.add(work)
         return work

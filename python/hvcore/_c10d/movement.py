@@ -34,22 +34,22 @@ def _element_counts(tensor: Tensor, rows: list[int], ranks: int, what: str) -> l
 
 class Movement(BackendBase):
     @collective
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
         call = self._submitter(opts).broadcast(memory(only(tensors)), "", opts.rootRank, 0)
         return self._work(call, tensors)
 
     @collective
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         return self._all_gather_single([output], [tensor], opts)
 
     @collective
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any
-    ) -> Work:
+    ) -> Work | None:
         return self._all_gather_single(outputs, tensors, opts)
 
     @collective
-    def allgather(self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
+    def allgather(self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work | None:
         outputs, tensor = only(lists), only(tensors)
         # The core's allgather sends a tensor to each host only once, but needs a packed output.
         is_even = len({each.shape for each in outputs}) == 1
@@ -62,11 +62,11 @@ class Movement(BackendBase):
     @collective
     def allgather_coalesced(
         self, by_rank: list[list[Tensor]], tensors: list[Tensor], opts: Any
-    ) -> Work:
+    ) -> Work | None:
         return self._all_gather_into_lists(list(zip(*by_rank, strict=True)), tensors, opts)
 
     @collective
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         root, target = opts.rootRank, None
         if self._rank == root:
             check_count("the output", output, self._size * tensor.numel())
@@ -75,7 +75,7 @@ class Movement(BackendBase):
         return self._work(submitter.gather(values(flat(tensor)), target, "", root, 0), [output])
 
     @collective
-    def gather(self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
+    def gather(self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work | None:
         tensor, root = only(tensors), opts.rootRank
         outputs = self._list_of_root(lists, tensor, root)
         inputs = [tensor if rank == root else None for rank in range(self._size)]
@@ -83,7 +83,7 @@ class Movement(BackendBase):
         return self._transfer(submitter, ListCollective.GATHER, inputs, outputs, root)
 
     @collective
-    def scatter(self, tensors: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Work:
+    def scatter(self, tensors: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Work | None:
         output, root = only(tensors), opts.rootRank
         inputs = self._list_of_root(lists, output, root)
         outputs = [output if rank == root else None for rank in range(self._size)]
@@ -93,7 +93,7 @@ class Movement(BackendBase):
     @collective
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_rows: list[int], rows: list[int], opts: Any
-    ) -> Work:
+    ) -> Work | None:
         sent = _element_counts(tensor, rows, self._size, "input")
         expected = _element_counts(output, output_rows, self._size, "output")
         source, target = values(flat(tensor)), memory(output)
@@ -101,7 +101,7 @@ class Movement(BackendBase):
         return self._work(call, [output])
 
     @collective
-    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
+    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work | None:
         for each in (tensors, outputs):
             check_list(each, self._size, tensors[0].dtype)
         submitter = self._submitter(opts, "all_to_all")
@@ -131,7 +131,7 @@ class Movement(BackendBase):
         outputs: Blocks,
         root: int = 0,
         sizes_agree: bool = True,
-    ) -> Work:
+    ) -> Work | None:
         """Sends `inputs[r]` to each rank r, and receives `outputs[r]` from it.
 
         Unless the summary ensures that the `sizes_agree`, each pair of ranks first compares them.
@@ -157,7 +157,9 @@ class Movement(BackendBase):
         call = submitter.transfer_blocks(sources, targets, kind, root, sizes_agree)
         return self._work(call, written, copy_strided if strided else identity)
 
-    def _all_gather_single(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
+    def _all_gather_single(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any
+    ) -> Work | None:
         for output, tensor in zip(outputs, tensors, strict=True):
             check_count("the output", output, self._size * tensor.numel())
         summary = f"all_gather of {', '.join(str(shape_of(each)) for each in tensors)}"
@@ -168,7 +170,7 @@ class Movement(BackendBase):
 
     def _all_gather_into_lists(
         self, lists: Sequence[Sequence[Tensor]], tensors: list[Tensor], opts: Any
-    ) -> Work:
+    ) -> Work | None:
         """Gathers each tensor into its list. The tensors of a list may differ in size."""
         for outputs, tensor in zip(lists, tensors, strict=True):
             check_list(outputs, self._size, tensor.dtype)

@@ -13,6 +13,7 @@ from .base import BackendBase, collective
 from .tensors import check_count, check_list, flat, memory, only, pack, shape_of, values
 from .work import Work
 
+_UNCOMPRESSED = Compression.NONE
 _OPS = {
     dist.ReduceOp.SUM: ReduceOp.SUM,
     dist.ReduceOp.AVG: ReduceOp.AVERAGE,
@@ -54,35 +55,44 @@ def _in_place(opts: Any, tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any
 
 class Reductions(BackendBase):
     @collective
-    def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        if only(tensors).is_sparse:
-            return self._allreduce_sparse(tensors[0], opts)
-        return self._allreduce(tensors, opts)
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
+        tensor = only(tensors)
+        if tensor.is_sparse:
+            return self._allreduce_sparse(tensor, opts)
+        op = _OPS.get(opts.reduceOp.op)
+        if op is None:
+            return self._allreduce(tensors, opts)
+        # This is the commonest call, so it does without the lists of the general case.
+        inputs = [memory(tensor, is_reduced=True)]
+        call = self._submitter(opts).allreduce(inputs, None, "", op, 1.0, 1.0, _UNCOMPRESSED, 0)
+        return self._work(call, tensors)
 
     allreduce_sparse = allreduce
 
     @collective
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work | None:
         return self._allreduce(tensors, opts)
 
     @collective
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
         inputs, outputs, op = _in_place(opts, [only(tensors)])
         call = self._submitter(opts).reduce(inputs, outputs, "", op, 1.0, 1.0, opts.rootRank, 0)
         return self._work(call, tensors)
 
     @collective
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         return self._reduce_scatter([output], [tensor], opts)
 
     @collective
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any
-    ) -> Work:
+    ) -> Work | None:
         return self._reduce_scatter(outputs, tensors, opts)
 
     @collective
-    def reduce_scatter(self, outputs: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Work:
+    def reduce_scatter(
+        self, outputs: list[Tensor], lists: list[list[Tensor]], opts: Any
+    ) -> Work | None:
         output, parts = only(outputs), only(lists)
         check_list(parts, self._size, output.dtype)
         counts = [each.numel() for each in parts]
@@ -99,16 +109,16 @@ class Reductions(BackendBase):
 
         inputs, sums, op = _in_place(opts, [packed])
         submitter = self._submitter(opts, f"reduce_scatter of {[shape_of(t) for t in parts]}")
-        call = submitter.allreduce(inputs, sums, "", op, 1.0, 1.0, Compression.NONE, 0)
+        call = submitter.allreduce(inputs, sums, "", op, 1.0, 1.0, _UNCOMPRESSED, 0)
         return self._work(call, outputs, keep_own_part)
 
-    def _allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    def _allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
         inputs, outputs, op = _in_place(opts, tensors)
         submitter = self._submitter(opts)
-        call = submitter.allreduce(inputs, outputs, "", op, 1.0, 1.0, Compression.NONE, 0)
+        call = submitter.allreduce(inputs, outputs, "", op, 1.0, 1.0, _UNCOMPRESSED, 0)
         return self._work(call, tensors)
 
-    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
+    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work | None:
         op, (scaled,) = _reduction(opts, [tensor])
         extents = tensor.shape[: tensor.sparse_dim()]
         strides = torch.empty(extents, device="meta").stride()
@@ -132,7 +142,9 @@ class Reductions(BackendBase):
         )
         return self._work(call, [tensor], store)
 
-    def _reduce_scatter(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
+    def _reduce_scatter(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any
+    ) -> Work | None:
         for output, tensor in zip(outputs, tensors, strict=True):
             check_count("the input", tensor, self._size * output.numel())
         op, inputs = _reduction(opts, tensors)
