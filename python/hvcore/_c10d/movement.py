@@ -51,9 +51,10 @@ class Movement(BackendBase):
     @collective
     def allgather(self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work | None:
         outputs, tensor = only(lists), only(tensors)
-        # The core's allgather sends a tensor to each host only once, but needs a packed output.
+        # The core's allgather needs a packed output. It is worth that on several hosts with several
+        # ranks each, because it sends a tensor to each host only once.
         is_even = len({each.shape for each in outputs}) == 1
-        if not is_even or self._comm.local_size != self._size:
+        if not is_even or self._size not in (self._comm.local_size, self._comm.cross_size):
             return self._all_gather_into_lists([outputs], [tensor], opts)
         self._check_equal_parts(outputs, tensor)
         submitter = self._submitter(opts, f"all_gather into {self._size} of {shape_of(outputs[0])}")

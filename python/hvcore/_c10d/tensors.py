@@ -6,6 +6,7 @@ A bad argument raises ValueError here, before any call has been submitted.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _to_dlpack
@@ -15,6 +16,7 @@ _REDUCIBLE = frozenset(
     | {torch.complex64, torch.complex128, torch.float8_e4m3fn, torch.float8_e5m2}
     | {getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 )
+_HUGE = 4 << 20
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -70,10 +72,22 @@ def check_count(what: str, tensor: Tensor, count: int) -> None:
         raise ValueError(f"{what} has shape {list(tensor.shape)}, but needs {count} elements")
 
 
+def _scratch(model: Tensor, count: int) -> Tensor:
+    """Returns an uninitialized tensor of `count` elements of the type of `model`.
+
+    NumPy asks for huge pages, and PyTorch does not. Page faults would take longer than the call.
+    """
+    size = count * model.element_size()
+    if size < _HUGE:
+        return model.new_empty(count)
+    return torch.from_numpy(np.empty(size, np.uint8)).view(model.dtype)
+
+
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Returns the elements of all tensors, end to end."""
     with torch.inference_mode():
-        return torch.cat([flat(each) for each in tensors])
+        packed = _scratch(tensors[0], sum(each.numel() for each in tensors))
+        return torch.cat([flat(each) for each in tensors], out=packed)
 
 
 class Unpacker:
@@ -82,7 +96,7 @@ class Unpacker:
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         self._outputs = outputs
         self.counts = [each.numel() for each in outputs]
-        self.packed = outputs[0].new_empty(sum(self.counts))
+        self.packed = _scratch(outputs[0], sum(self.counts))
 
     def __call__(self, _: object = None) -> None:
         with torch.inference_mode():  # This can write to any tensor, on any thread.

@@ -167,6 +167,10 @@ def test_reduce_scatter(run):
     run(dist.reduce_scatter_single, tensor[RANK], tensor)
     same(tensor[RANK], total[RANK])
 
+    output = torch.zeros(600_000)
+    run(dist.reduce_scatter, output, [torch.full_like(output, r) for r in RANKS])
+    same(output, torch.full_like(output, SIZE * RANK))
+
     output = torch.zeros(RANK, 2)
     run(dist.reduce_scatter, output, [of_rank(RANK, r, 2) for r in RANKS])
     same(output, sum(of_rank(r, RANK, 2) for r in RANKS))
