@@ -18,7 +18,7 @@
 #include <utility>
 #include <vector>
 
-#include <hvcore/detail/api/binding_access.hpp>
+#include <hvcore/detail/interop/binding_access.hpp>
 #include <hvcore/hvcore.hpp>
 
 #include "backend/package_backend.hpp"

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include <hvcore/communicator.hpp>
-#include <hvcore/detail/api/binding_access.hpp>
 #include <hvcore/detail/backends/any/backend_kind.hpp>
+#include <hvcore/detail/interop/binding_access.hpp>
 #include <hvcore/detail/interop/c/requests.hpp>
 
 /// Has a virtual function for each operation that depends on the backend's type. All others go
