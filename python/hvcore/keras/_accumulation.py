@@ -73,8 +73,10 @@ class Accumulator:
             self._patterns.append(pattern)
         number = self._patterns.index(pattern)
         if not backend.is_eager():
-            # A graph updates the variables that had a gradient when it was traced.
-            backend.require(
+            # A graph updates the variables that had a gradient when it was traced. The update
+            # follows the assignment below, and so no rank starts its allreduce if the check fails.
+            number = backend.checked(
+                number,
                 (self._pattern == 0) | (self._pattern == number),
                 "with backward_passes_per_step in a tf.function, all passes of an update must "
                 "have gradients for the same variables; pass zeros for the others, or run eagerly",

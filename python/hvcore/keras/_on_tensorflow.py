@@ -70,9 +70,10 @@ def cond(condition: Any, if_true: Callable[[], None], if_false: Callable[[], Non
     tf.cond(condition, if_true, if_false)
 
 
-def require(condition: Any, message: str) -> None:
-    """Makes the graph that is being traced fail when it runs and `condition` is false."""
-    tf.debugging.Assert(condition, [message])
+def checked(value: Any, condition: Any, message: str) -> Any:
+    """Returns `value` in a graph that fails before any use of it if `condition` is false."""
+    with tf.control_dependencies([tf.debugging.Assert(condition, [message])]):
+        return tf.identity(value)
 
 
 def build_before_first_step(model: Any, then: Callable[[], object]) -> None:
