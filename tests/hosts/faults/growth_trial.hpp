@@ -109,6 +109,24 @@ class growth_trial : public trial {
     return safe > std::popcount(hit) || (safe == std::popcount(hit) && (hit & first_ranks()) == 0);
   }
 
+  /// A job may end unfinished for two reasons only. Either the one rank that it had was killed, or
+  /// no side of a broken network can prove that the other has stopped.
+  void check_had_no_way_on(unsigned left) {
+    const unsigned survivors = trained() & ~killed_ & ~left;
+    if (survivors == 0) {
+      std::puts("  no job: its only rank was killed");
+      expect((killed_ & started_where([&](int rank) { return status_.has_state[rank].load(); })) !=
+             0);
+      return;
+    }
+    std::puts("  no job: there was no quorum");
+    print_errors();
+    expect(job_.backend != hvcore::backend_kind::shm && (killed_ | stopped_ | cut_off_) != 0);
+    for (const int rank : in(survivors)) {
+      test::expect_mentions(status_.last_error[rank].data(), {"behind a broken link"});
+    }
+  }
+
   void check_outcome() {
     const unsigned finishers = check_one_job();
     const unsigned hit = killed_ | stopped_ | cut_off_;
@@ -120,6 +138,9 @@ class growth_trial : public trial {
       const unsigned wanted = everyone() & ~hit & ~dismissed_;
       expect(finishers != 0 && (finishers & wanted) == wanted);
       expect((finishers & dismissed_ & ~hit) == 0 || wanted == 0);
+    }
+    if (finishers == 0) {
+      check_had_no_way_on(left);
     }
     // Only the loss of a rank that has trained can make the others go back to a commit.
     expect(!status_.has_repeated_step || (hit & trained()) != 0 || status_.timed_out);

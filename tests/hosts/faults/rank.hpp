@@ -13,6 +13,7 @@
 #include <numeric>
 #include <span>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -37,7 +38,8 @@ struct shared_status {
   /// This has a bit for each member of the group that the rank finished in. It is 0 until then.
   std::array<std::atomic<unsigned>, max_ranks> finished_with;
   std::array<std::array<char, 400>, max_ranks> last_error;
-  std::array<std::atomic<int>, max_ranks> attempts;  ///< How often the rank has begun to train.
+  std::array<std::atomic<int>, max_ranks> attempts;    ///< How often the rank has begun to train.
+  std::array<std::atomic<bool>, max_ranks> has_state;  ///< A newcomer has it once it has loaded it.
   std::atomic<bool> timed_out;  ///< It is set if any rank's first error was a timeout.
   std::atomic<bool> may_finish;
   std::array<std::atomic<bool>, max_ranks> must_leave;
@@ -53,6 +55,10 @@ class rank_process {
       : job_(job), id_(rank), status_(status) {
     state_.track("step", step_);
     state_.track("sum", sum_);
+    status_.has_state[id_] = !is_newcomer();
+    state_.track(
+        "witness", [] { return std::string(); },
+        [this](std::string_view /*bytes*/) { status_.has_state[id_] = true; });
   }
 
   /// Throws if the rank gets a wrong result or the wrong kind of error, or leaks a resource.

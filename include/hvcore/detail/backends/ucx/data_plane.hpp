@@ -237,13 +237,20 @@ class data_plane final : public network::data_plane {
     return endpoint;
   }
 
-  /// Even a last byte may have to be resumed, which is unsafe once a rank is lost. The caller's
-  /// wait then reports the loss.
+  /// UCX 1.13 can abort if it resumes a send, or completes a connection, to a rank that has gone.
+  /// The caller's wait then reports that rank.
   bool may_progress() {
     if (std::ranges::none_of(pending_, &transfer::is_send)) {
       return true;
     }
     oob_.progress();
+    const auto stranded = std::ranges::find_if(pending_, [&](const transfer& each) {
+      return each.is_send && sends_end_locally_ && oob_.has_sent_close(each.rank);
+    });
+    if (stranded != pending_.end()) {
+      note(stranded->rank, UCS_ERR_CONNECTION_RESET);
+      return false;
+    }
     return !oob_.has_lost_any();
   }
 
@@ -264,6 +271,8 @@ class data_plane final : public network::data_plane {
 
   control::oob_connections& oob_;
   bool splits_;  // It is the same on all ranks.
+  // With RDMA a send ends by an acknowledgement, which may be read after its receiver has left.
+  bool sends_end_locally_ = !has_rdma();
   copying_datatype copying_;
   std::deque<const_bytes> copied_;  // The elements of that datatype, which must not move.
   std::optional<ucx::packets> packets_;

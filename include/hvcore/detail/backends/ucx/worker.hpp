@@ -57,6 +57,9 @@ class configuration {
     set_default("TCP_RX_SEG_SIZE", segments.received.c_str());
     // A blocking connect() would be out of the watchdog's reach.
     set_default("TCP_CONN_NB", "y");
+    // UCX handles a batch of socket events even if the first has closed the endpoint of the second,
+    // which aborts a build with assertions. That happens if a rank is lost while two connect.
+    set_default("TCP_MAX_POLL", "1");
     // A rank may exit while its last send is still in the socket's buffer. A keepalive message to
     // that socket would make the kernel reset it, and drop the data.
     set_default("KEEPALIVE_INTERVAL", "inf");
