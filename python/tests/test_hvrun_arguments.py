@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from hvcore.run._arguments import parse, variables_of
-from hvcore.run._driver import Limits
 from hvcore.run._hosts import parse_discovered
+from hvcore.run._limits import Limits
 
 ACCEPTED = """
 -np 2, --num-proc 2, -cb, --check-build, --verbose, --disable-cache, --start-timeout 60,

@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from hvcore.run._driver import Decision, Driver, Limits
+from hvcore.run._decision import Decision
+from hvcore.run._driver import Driver
+from hvcore.run._limits import Limits
 
 
 class Simulation:
@@ -264,20 +266,18 @@ def test_the_job_starts_again_without_a_host_that_cannot_be_reached():
     assert job.step() == ""
 
 
-def test_the_job_starts_in_the_slots_that_have_room():
-    job = Simulation({"a": 3}, 1, 1, reset_limit=0)
-    job.driver.found_no_room(job.workers.pop("a0"), 0)
-    assert job.step() == "xa1 xa2"
-    assert [job.end("a1 a2"), job.step()] == ["+a1 +a2", ""]
-    assert formed(job, "a1 a2") == "+a0" and job.workers["a0"].is_newcomer
-
-
-def test_the_wait_for_room_ends():
-    job = Simulation({"a": 1}, 1, 1, timeout=10)
-    job.driver.found_no_room(job.workers["a0"], 0)
+def test_only_reserved_slots_are_used():
+    job = Simulation({}, 2, 1)
+    job.driver.set_reserved([("a", 1)])
+    assert job.discover(a=2, b=1) == ""
+    assert job.driver.permitted_slots(0) == [("a", 0), ("a", 1), ("b", 0)]
+    job.driver.set_reserved([("a", 1), ("b", 0)])
+    assert job.step() == "+a1 +b0"
+    assert formed(job, "a1 b0") == ""
+    job.driver.set_reserved([("a", 0), ("a", 1), ("b", 0)])
     assert job.step() == "+a0"
-    job.driver.found_no_room(job.workers["a0"], 10)
-    assert "no room for 1 ranks" in job.step(10)
+    job.end("b0")
+    assert job.driver.permitted_slots(0) == [("a", 0), ("a", 1)]
 
 
 def test_the_job_does_not_wait_if_no_host_can_be_reached():

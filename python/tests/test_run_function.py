@@ -9,12 +9,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from launching import PYTHON, is_running, run
+from launching import HERE, PYTHON, is_running, run
 
 import hvcore
 from hvcore.run import RankError
 from hvcore.run._call import Outcome, pickled_result
-from hvcore.run._driver import Worker
+from hvcore.run._decision import Worker
 from hvcore.run._job import Ending, Exit
 from hvcore.run._layout import lay_out
 
@@ -40,6 +40,14 @@ def test_results_come_by_rank(options, capsys):
 
     assert hvcore.run(add, [3], {"factor": 2}, 2, **options) == [(0, 112), (1, 112)]
     assert "<stdout>:rank 1 ''\n" in capsys.readouterr().out
+
+
+def test_the_torch_example_trains(monkeypatch):
+    monkeypatch.syspath_prepend(HERE / "clusters")
+    monkeypatch.syspath_prepend(HERE.parent / "examples")
+    import rank_functions
+
+    rank_functions.check_training(hvcore.run(rank_functions.train, num_proc=2), sizes=[2])
 
 
 def test_a_thread_can_pass_large_values_and_use_modules_on_the_path(tmp_path, monkeypatch):

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .._errors import UsageError
 from ..run import _environment, _growth
-from ..run._driver import Limits, Worker
+from ..run._decision import Worker
 from ..run._layout import Place, lay_out
+from ..run._limits import Limits
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,21 +7,26 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .._cluster.variables import Location, forecast, places_of, shared_variables
 from ..run import _growth
-from ..run._driver import Driver, Limits, Worker
+from ..run._decision import Worker
+from ..run._driver import Driver
 from ..run._environment import rank_variables
 from ..run._job import Exit, Job
+from ..run._limits import Limits
 from ..run._process_groups import describe_status, start_thread
+from ._discovery import find_slots
 from ._elastic_worker import ElasticWorker
-from ._settings import Resources
+from ._reservations import Reservations
+from ._settings import HostDiscovery, Resources
 from ._worker import gpu_variables
 
 Callback = Callable[[dict[str, Any]], object]
@@ -31,45 +36,66 @@ _ACTOR_CLASS = ray.remote(ElasticWorker)
 # These are seconds.
 _TIME_TO_END = 10.0
 _DISCOVERY_INTERVAL = 1.0
-_TIME_FOR_NEIGHBOURS = 10.0  # A newcomer waits this long for Ray to place the earlier workers.
+_TIME_FOR_NEIGHBOURS = 10.0  # A newcomer waits this long for Ray to start the earlier workers.
 
 
-@dataclass(frozen=True)
-class ElasticPlan:
-    """What all runs of an elastic executor have in common."""
+class ElasticWorkers:
+    """Runs one elastic job after another. `discovery` may replace Ray's own list of slots."""
 
-    limits: Limits
-    resources: Resources
-    find_slots: Callable[[], dict[str, int]]
-    variables: Mapping[str, str]
-    placement_timeout: float
+    def __init__(
+        self,
+        limits: Limits,
+        resources: Resources,
+        discovery: HostDiscovery | None,
+        variables: Mapping[str, str],
+        start_timeout: float,
+    ) -> None:
+        self.limits = limits
+        self.resources = resources
+        self.variables = variables
+        self.start_timeout = start_timeout  # Ray gets this many seconds to start an actor.
+        self.find_slots = functools.partial(find_slots, resources, discovery)
+        self.reservations = Reservations(resources, limits, may_add_nodes=discovery is None)
 
-    def wait_for_slots(self) -> None:
+    def reserve(self) -> dict[str, int]:
+        """Waits for the slots that a job starts with, and returns the slots of all hosts.
+
+        If this fails, call close().
+        """
+        driver = Driver(self.limits)
         deadline = time.monotonic() + self.limits.timeout
-        while (found := sum(self.find_slots().values())) < self.limits.start_size:
+        while True:
+            driver.set_hosts(hosts := self.find_slots())
+            self.reservations.update(hosts, driver.permitted_slots(time.monotonic()), occupied=())
+            if (found := len(self.reservations.slots)) >= self.limits.start_size:
+                return hosts
             if time.monotonic() >= deadline:
                 raise TimeoutError(
                     f"the job needs {self.limits.start_size} slots of {self.resources} each, and "
-                    f"has {found} after the elastic timeout of {self.limits.timeout:g} s"
+                    f"has {found} after the elastic timeout of {self.limits.timeout:g} s; the "
+                    f"hosts have {sum(hosts.values())}, including those that other work is using"
                 )
             time.sleep(_DISCOVERY_INTERVAL)
 
+    def execute(self, call: Callable[[], Any], callbacks: Sequence[Callback]) -> list[Any]:
+        """Runs a job, frees its slots, and returns the results of the workers that finish it."""
+        with closing(self):
+            return _Run(self, call, callbacks).results(self.reserve())
 
-class _NoRoomError(Exception):
-    """Ray has not placed one of the first workers."""
+    def close(self) -> None:
+        self.reservations.release()
 
 
 class _Actor:
-    """A worker as the job sees it. It is pinned to the node that the driver has chosen."""
+    """A worker as the job sees it. It runs in the placement group of its slot."""
 
-    def __init__(self, worker: Worker, resources: Resources) -> None:
+    def __init__(self, worker: Worker, resources: Resources, group: PlacementGroup) -> None:
         self.worker = worker
         self.is_killed = threading.Event()
         placed = _ACTOR_CLASS.options(
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
-            resources={f"node:{worker.place.host_name}": 0.001},
-            scheduling_strategy="DEFAULT",  # This keeps it out of an enclosing placement group.
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
             max_concurrency=2,
         )
         self.handle: Any = placed.remote(worker.place.rank, worker.place.size)
@@ -96,26 +122,26 @@ class _Actor:
         self.handle.ask_to_leave.remote()
 
 
-class ElasticRun:
+class _Run:
     """One job. Each actor has a thread here, which passes its events on to the job's loop."""
 
     def __init__(
-        self, plan: ElasticPlan, call: Callable[[], Any], callbacks: Sequence[Callback]
+        self, workers: ElasticWorkers, call: Callable[[], Any], callbacks: Sequence[Callback]
     ) -> None:
-        self._plan = plan
+        self._workers = workers
         self._call = ray.put(call)  # Only Ray can pickle the references that a call may hold.
         self._callbacks = callbacks
-        self._driver = Driver(plan.limits)
+        self._driver = Driver(workers.limits)
         self._job = Job(self._driver, self._start, _say)
         self._actors: list[_Actor] = []  # Only the job's loop uses this.
         self._origin: Any = None  # This refers to the location of the first rank 0.
         self._threads: list[threading.Thread] = []
         self._has_ended = threading.Event()
+        self._is_update_due = threading.Event()
 
-    def results(self) -> list[Any]:
-        """Runs the job, and returns the results of the workers that finish it."""
-        self._driver.set_hosts(self._plan.find_slots())
-        self._threads.append(start_thread(self._follow_discovery))
+    def results(self, hosts: dict[str, int]) -> list[Any]:
+        self._update_slots(hosts)
+        self._threads.append(start_thread(self._follow_discovery, hosts))
         try:
             return self._job.run().results(needs_all=False)
         finally:
@@ -126,20 +152,31 @@ class ElasticRun:
             for thread in self._threads:
                 thread.join(_TIME_TO_END)
 
-    def _follow_discovery(self) -> None:
+    def _follow_discovery(self, hosts: dict[str, int]) -> None:
         problem = None
         while not self._has_ended.wait(_DISCOVERY_INTERVAL):
+            if self._is_update_due.is_set():  # Slow updates must not pile up in the job's loop.
+                continue
             try:
-                slots = self._plan.find_slots()
-                self._job.call_soon(functools.partial(self._driver.set_hosts, slots))
-                problem = None
+                hosts, problem = self._workers.find_slots(), None
             except Exception as error:
                 if repr(error) != problem:
                     _say(f"the discovery raised {error!r}; the hosts stay as they were")
                 problem = repr(error)
+            self._is_update_due.set()
+            self._job.call_soon(functools.partial(self._update_slots, hosts))
+
+    def _update_slots(self, hosts: dict[str, int]) -> None:
+        reservations = self._workers.reservations
+        occupied = {each.worker.slot for each in self._actors if not each.is_killed.is_set()}
+        self._driver.set_hosts(hosts)
+        reservations.update(hosts, self._driver.permitted_slots(time.monotonic()), occupied)
+        self._driver.set_reserved(reservations.slots)
+        self._is_update_due.clear()
 
     def _start(self, worker: Worker) -> _Actor:
-        actor = _Actor(worker, self._plan.resources)
+        group = self._workers.reservations.group_of(worker.slot)
+        actor = _Actor(worker, self._workers.resources, group)
         self._actors = [each for each in self._actors if not each.is_killed.is_set()] + [actor]
         if worker.place.rank == 0 and not worker.is_newcomer:
             self._origin = actor.location
@@ -153,7 +190,7 @@ class ElasticRun:
 
     def _follow(self, actor: _Actor, actors: list[_Actor], origin: Any) -> None:
         worker, history = actor.worker, list[str]()
-        status, outcome, has_begun, had_room = 1, None, False, True
+        status, outcome, has_begun = 1, None, False
         try:
             variables = self._variables(actor, actors, origin)
             ray.get(actor.handle.begin.remote([self._call], variables))
@@ -161,42 +198,28 @@ class ElasticRun:
             status, outcome = self._forward_events(actor, history)
             what = describe_status(status)
         except Exception as error:
-            had_room = not isinstance(error, _NoRoomError)
             what = f"{'was lost' if has_begun else 'could not be started'} ({error})"
         description = f"on {worker.place.host_name} {what}"
         try:
             actor.send_signal()
         finally:
-            exit_ = Exit(worker, status, description, history, outcome, has_begun, had_room)
-            self._job.exited(exit_)
+            self._job.exited(Exit(worker, status, description, history, outcome, has_begun))
 
     def _variables(self, actor: _Actor, actors: list[_Actor], origin: Any) -> dict[str, str]:
-        """Waits until Ray has placed the worker, and those of `actors` that it must know of."""
+        """Waits until Ray has started the worker, and those of `actors` that it must know of."""
         worker = actor.worker
+        own = ray.get(actor.location, timeout=self._workers.start_timeout)
         if worker.is_newcomer:
-            own = ray.get(actor.location)
             locations = [*_known_locations(actors[: actors.index(actor)]), own]
             place = forecast(worker, locations)
         else:
-            locations = self._first_locations(actor, actors)
-            own, place = locations[worker.place.rank], places_of(locations)[worker.place.rank]
+            first_actors = actors[: worker.place.size]
+            locations = actor.wait_for_others([each.location for each in first_actors])
+            place = places_of(locations)[worker.place.rank]
         first = actor.wait_for_others([origin])
-        shared = shared_variables(first, self._plan.variables, self._plan.limits)
+        shared = shared_variables(first, self._workers.variables, self._workers.limits)
         search = _growth.newcomer_variables(worker.job_hosts)
         return shared | rank_variables(place) | search | gpu_variables(locations, own)
-
-    def _first_locations(self, actor: _Actor, actors: list[_Actor]) -> list[Location]:
-        timeout = self._plan.placement_timeout
-        try:
-            ray.get(actor.location, timeout=timeout)
-        except RayError as error:
-            # The first worker to time out makes the driver kill those that are still waiting.
-            if not isinstance(error, GetTimeoutError) and not actor.is_killed.is_set():
-                raise
-            raise _NoRoomError(
-                f"Ray could not give it {self._plan.resources} within {timeout:g} s"
-            ) from None
-        return actor.wait_for_others([each.location for each in actors[: actor.worker.place.size]])
 
     def _forward_events(self, actor: _Actor, history: list[str]) -> Any:
         """Returns the worker's status and outcome. It adds the worker's reports to `history`."""
@@ -216,7 +239,7 @@ class ElasticRun:
 
 
 def _known_locations(actors: list[_Actor]) -> list[Location]:
-    """Returns the locations of those that are running. Ray may never have room for the others."""
+    """Returns the locations of those that are running. The others may never start."""
     wanted = [each.location for each in actors]
     ready, _ = ray.wait(wanted, num_returns=len(wanted), timeout=_TIME_FOR_NEIGHBOURS)
     locations = []

@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 from .._cluster import check_counts
 from .._errors import UsageError
-from ..run._driver import Limits
-from ._discovery import find_slots
-from ._elastic import Callback, ElasticPlan, ElasticRun
+from ..run._limits import Limits
+from ._elastic import Callback, ElasticWorkers
 from ._settings import Resources, Settings
 from ._static import Placement, StaticWorkers
 
@@ -82,7 +81,7 @@ class RayExecutor:
             )
         self._overrides_discovery = override_discovery
         self._make_executable: Callable[[], Any] = lambda: None
-        self._started: StaticWorkers | ElasticPlan | None = None
+        self._started: StaticWorkers | ElasticWorkers | None = None
 
     def start(
         self,
@@ -91,13 +90,14 @@ class RayExecutor:
         executable_kwargs: Mapping[str, Any] | None = None,
         extra_env_vars: Mapping[str, object] | None = None,
     ) -> None:
-        """Makes the workers of a static job, or waits for the slots of an elastic one.
+        """Makes the workers of a static job, or reserves the slots of an elastic one.
 
         Each worker gets `extra_env_vars`, and then makes one `executable_cls` for `execute`. Raises
         TimeoutError if the cluster has no room in time.
         """
         if isinstance(self._started, StaticWorkers) and not self._started.end_reason:
             raise UsageError("the executor has been started already; call shutdown() first")
+        self.shutdown()  # An elastic executor may hold slots.
         self._make_executable = functools.partial(
             executable_cls or (lambda *_, **__: None),
             *executable_args or (),
@@ -135,10 +135,10 @@ class RayExecutor:
 
         In an elastic job, `callbacks` get what the workers pass to `ray_logger.log`.
         """
-        if not isinstance(self._started, ElasticPlan):
+        if not isinstance(self._started, ElasticWorkers):
             return self._static_workers("execute").execute(fn)
         make = self._make_executable
-        return ElasticRun(self._started, lambda: fn(make()), list(callbacks or ())).results()
+        return self._started.execute(lambda: fn(make()), list(callbacks or ()))
 
     def execute_single(self, fn: Callable[[Any], Result]) -> Result:
         """Does what `execute` does on rank 0 alone, and returns that rank's result."""
@@ -148,7 +148,7 @@ class RayExecutor:
     def shutdown(self) -> None:
         """Ends the workers and frees their resources. `start` may then be called again."""
         started, self._started = self._started, None
-        if isinstance(started, StaticWorkers):
+        if started is not None:
             started.close()
 
     def _start_static(self, variables: dict[str, str]) -> StaticWorkers:
@@ -164,20 +164,23 @@ class RayExecutor:
             raise
         return workers
 
-    def _start_elastic(self, limits: Limits, variables: dict[str, str]) -> ElasticPlan:
+    def _start_elastic(self, limits: Limits, variables: dict[str, str]) -> ElasticWorkers:
         discovery = None if self._overrides_discovery else self.settings.discovery
         if discovery is None and not self._overrides_discovery:
             raise UsageError("override_discovery=False needs settings.discovery")
-        find = functools.partial(find_slots, self._resources, discovery)
         timeout = self.settings.placement_group_timeout_s
-        plan = ElasticPlan(limits, self._resources, find, variables, timeout)
-        plan.wait_for_slots()
-        return plan
+        workers = ElasticWorkers(limits, self._resources, discovery, variables, timeout)
+        try:
+            workers.reserve()
+        except BaseException:
+            workers.close()
+            raise
+        return workers
 
     def _static_workers(self, method: str) -> StaticWorkers:
         if self._started is None:
             raise UsageError("the executor has no workers; call start() first")
-        if isinstance(self._started, ElasticPlan):
+        if isinstance(self._started, ElasticWorkers):
             raise UsageError(f"an elastic executor has no {method}; use run or execute")
         if reason := self._started.end_reason:
             raise UsageError(f"the workers were ended because {reason}; call start() again")

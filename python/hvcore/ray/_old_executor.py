@@ -78,7 +78,7 @@ class ElasticRayExecutor:
         )
 
     def start(self) -> None:
-        """Waits for the slots."""
+        """Reserves the slots."""
         self._executor.start(extra_env_vars=self._variables)
 
     def run(

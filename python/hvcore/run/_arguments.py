@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from .. import __version__
 from .._errors import UsageError
 from . import _flags
-from ._driver import Limits
 from ._environment import seconds_in
 from ._hosts import parse_host_list, read_hostfile
+from ._limits import Limits
 from ._mpirun import needs_mpirun
 
 

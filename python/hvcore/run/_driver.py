@@ -5,85 +5,17 @@ This is pure logic. The caller starts the workers, reports what happens, and sup
 
 import enum
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-from .._errors import UsageError
 from ._blacklist import Blacklist
-from ._layout import Place, lay_out
+from ._decision import Decision, Slot, Worker
+from ._layout import lay_out
+from ._limits import Limits
 from ._roster import Roster
-
-_Slot = tuple[str, int]
 
 # A worker's report may be this many seconds late.
 _REPORT_DELAY = 3.0
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The limits of an elastic job. Times are in seconds, and None means no limit."""
-
-    start_size: int
-    min_size: int
-    max_size: int | None = None
-    timeout: float = 600
-    reset_limit: int | None = None
-    cooldown: tuple[float, float] | None = None
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.min_size <= self.start_size:
-            raise UsageError(
-                f"the minimum is {self.min_size} ranks, but must be from 1 to the "
-                f"{self.start_size} that the job starts with"
-            )
-        if self.max_size is not None and self.max_size < self.start_size:
-            raise UsageError(
-                f"the maximum is {self.max_size} ranks, but the job starts with {self.start_size}"
-            )
-        if not self.timeout > 0:
-            raise UsageError(f"the elastic timeout is {self.timeout}, but must be positive")
-        if self.reset_limit is not None and self.reset_limit < 0:
-            raise UsageError(f"the reset limit is {self.reset_limit}, but cannot be negative")
-        if self.cooldown is not None and not (
-            len(self.cooldown) == 2 and 1 <= self.cooldown[0] <= self.cooldown[1] <= 3600
-        ):
-            raise UsageError(
-                f"the cooldown range is {self.cooldown}, but must be two numbers of seconds from "
-                "1 to 3600, the lower one first"
-            )
-
-
-@dataclass(frozen=True)
-class Worker:
-    """One process of a job. Workers are numbered in the order in which they start.
-
-    `place` describes the job when the worker starts. A newcomer joins a job that is running, and
-    looks for it on `job_hosts`.
-    """
-
-    number: int
-    place: Place
-    job_hosts: tuple[str, ...] = ()
-
-    @property
-    def is_newcomer(self) -> bool:
-        return bool(self.job_hosts)
-
-    @property
-    def slot(self) -> _Slot:
-        return self.place.host_name, self.place.local_rank
-
-
-@dataclass
-class Decision:
-    """What the caller must do now."""
-
-    start: list[Worker] = field(default_factory=list)
-    release: list[Worker] = field(default_factory=list)  # Ask these to leave at a commit.
-    cancel: list[Worker] = field(default_factory=list)  # Kill these, which are not in the job.
-    notes: list[str] = field(default_factory=list)  # Show these to the user.
-    failure: str | None = None  # The job has failed for this reason, so end all workers.
-    is_over: bool = False  # The job has failed or finished.
 
 
 class _State(enum.Enum):
@@ -138,10 +70,9 @@ class Driver:
         self._can_gain_slots = not hosts_are_fixed or limits.cooldown is not None
         self._hosts: dict[str, int] = {}
         self._blacklist = Blacklist(limits.cooldown)
-        self._wanted: list[_Slot] = []  # These slots should have workers. A change is a reset.
-        self._given_up: set[_Slot] = set()  # The workers of these slots left without being asked.
-        self._busy: set[_Slot] = set()  # Other work has kept first workers out of these slots.
-        self._busy_since: float | None = None
+        self._wanted: list[Slot] = []  # These slots should have workers. A change is a reset.
+        self._given_up: set[Slot] = set()  # The workers of these slots left without being asked.
+        self._reserved: set[Slot] | None = None  # With None, slots need no reservation.
         self._running: dict[Worker, _Progress] = {}
         self._roster = Roster()
         # These members have exited well during the training. The others may be about to do so too.
@@ -162,6 +93,20 @@ class Driver:
         """Gives the slots of every host that there is now. Known hosts keep their order."""
         self._hosts = {name: hosts[name] for name in [*self._hosts, *hosts] if name in hosts}
         self._given_up = set(filter(self._is_listed, self._given_up))
+
+    def permitted_slots(self, now: float) -> list[Slot]:
+        """Returns the slots in which a worker may start, in the order of their hosts."""
+        return [
+            (host, index)
+            for host, slots in self._hosts.items()
+            if not self._blacklist.bars(host, now)
+            for index in range(min(slots, self._limits.max_size or slots))
+            if (host, index) not in self._given_up
+        ]
+
+    def set_reserved(self, slots: Iterable[Slot]) -> None:
+        """Limits the job to the slots that a scheduler has granted to it."""
+        self._reserved = set(slots)
 
     def report(self, worker: Worker, line: str) -> None:
         """Takes each line of a worker's status file once, in order."""
@@ -204,18 +149,9 @@ class Driver:
         must_restart = self._running[worker].state is _State.STARTING
         self.exited(worker, False, now)
         if must_restart:
-            self._restart("the job starts again without that host")
-
-    def found_no_room(self, worker: Worker, now: float) -> None:
-        """Reports, in place of exited(), that other work occupies the slot of a first worker.
-
-        The job starts again without the slot, and tries it with a newcomer once the ranks have met.
-        """
-        self._busy.add(worker.slot)
-        if self._busy_since is None:
-            self._busy_since = now
-        if self._running.pop(worker).state is _State.STARTING:
-            self._restart("the job starts again in the slots that have room")
+            self._next.notes.append("the job starts again without that host")
+            self._cancel(list(self._running))
+            self._has_begun = self._has_lost_worker = False
 
     def decide(self, now: float) -> Decision:
         """Returns what to do. Call it after each report, and about once a second."""
@@ -231,30 +167,15 @@ class Driver:
         return decision
 
     def _begin(self, now: float) -> None:
-        slots = self._usable_slots(now)
-        if self._started and self._hosts and not slots and not self._limits.cooldown:
+        is_all_barred = self._hosts and not self.permitted_slots(now)
+        if self._started and is_all_barred and not self._limits.cooldown:
             self._fail("none of the hosts can be reached")
+        slots = self._usable_slots(now)
         self._await_slots(len(slots), self._limits.start_size, now)
         if len(slots) >= self._limits.start_size:
-            if len(set(slots) - self._busy) < self._limits.start_size:
-                self._retry_busy_slots(now)
-            self._wanted = sorted(slots, key=self._busy.__contains__)[: self._limits.max_size]
-            self._start([slot for slot in self._wanted if slot not in self._busy])
+            self._wanted = slots[: self._limits.max_size]
+            self._start(self._wanted)
             self._has_begun = True
-
-    def _retry_busy_slots(self, now: float) -> None:
-        assert self._busy_since is not None
-        self._busy.clear()
-        if now - self._busy_since >= self._limits.timeout:
-            self._fail(
-                f"other work leaves no room for {self._limits.start_size} ranks after the elastic "
-                f"timeout of {self._limits.timeout:g} s"
-            )
-
-    def _restart(self, note: str) -> None:
-        self._next.notes.append(note)
-        self._cancel(list(self._running))
-        self._has_begun = self._has_lost_worker = False
 
     def _adjust(self, now: float) -> None:
         self._cancel_excluded(now)
@@ -266,9 +187,7 @@ class Driver:
         self._choose_slots(now)
         self._release()
         self._restart_stranded()
-        if any(each.state is _State.MEMBER for each in self._running.values()):
-            self._busy.clear()  # A newcomer can no longer take the room of a first worker.
-        taken = {worker.slot for worker in [*self._running, *self._departed]} | self._busy
+        taken = {worker.slot for worker in [*self._running, *self._departed]}
         free = [slot for slot in self._wanted if slot not in taken]
         if self._limits.max_size is not None:
             # A worker that is leaving takes up room until it has left.
@@ -366,7 +285,7 @@ class Driver:
             self._running[worker].state = _State.CANCELLED
         self._next.cancel += workers
 
-    def _start(self, slots: list[_Slot]) -> None:
+    def _start(self, slots: list[Slot]) -> None:
         if not slots:
             return
         earlier = [*self._unable_to_leave(), *self._staying()]
@@ -411,16 +330,11 @@ class Driver:
     def _fail(self, reason: str) -> None:
         self._next.failure = self._next.failure or reason
 
-    def _usable_slots(self, now: float) -> list[_Slot]:
-        return [
-            (host, index)
-            for host, slots in self._hosts.items()
-            if not self._blacklist.bars(host, now)
-            for index in range(min(slots, self._limits.max_size or slots))
-            if (host, index) not in self._given_up
-        ]
+    def _usable_slots(self, now: float) -> list[Slot]:
+        permitted = self.permitted_slots(now)
+        return [slot for slot in permitted if self._reserved is None or slot in self._reserved]
 
-    def _is_listed(self, slot: _Slot) -> bool:
+    def _is_listed(self, slot: Slot) -> bool:
         host, index = slot
         return index < self._hosts.get(host, 0)
 

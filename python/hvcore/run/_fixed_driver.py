@@ -1,6 +1,6 @@
 """Decides for a job that never gains a rank. It has the interface of the elastic Driver."""
 
-from ._driver import Decision, Worker
+from ._decision import Decision, Worker
 from ._layout import Place
 
 
@@ -26,8 +26,6 @@ class FixedDriver:
     def unreachable(self, worker: Worker, now: float) -> None:
         self._running -= 1
         self._failure = "the other ranks cannot start without it"
-
-    found_no_room = unreachable
 
     def decide(self, now: float) -> Decision:
         start, self._unstarted = self._unstarted, []

@@ -6,7 +6,7 @@ docs/growth.md describes them.
 from collections.abc import Iterable
 from pathlib import Path
 
-from ._driver import Limits
+from ._limits import Limits
 
 # These files lie in a directory that belongs to one worker.
 LEAVE_FILE = "leave"

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ._call import Outcome, RankError, first_error
-from ._driver import Decision, Driver, Worker
+from ._decision import Decision, Worker
+from ._driver import Driver
 from ._fixed_driver import FixedDriver
 from ._roster import Roster
 
@@ -44,7 +45,6 @@ class Exit:
     history: list[str] = field(default_factory=list)  # These are the lines of its status file.
     outcome: Outcome | None = None
     was_reached: bool = True
-    had_room: bool = True  # If not, other work has kept it from starting.
 
     def __str__(self) -> str:
         return f"rank {self.worker.number} {self.description}"
@@ -237,10 +237,8 @@ class Job:
             return
         if exit_.was_reached:
             self._driver.exited(worker, exit_.status == 0, time.monotonic())
-        elif exit_.had_room:
-            self._driver.unreachable(worker, time.monotonic())
         else:
-            self._driver.found_no_room(worker, time.monotonic())
+            self._driver.unreachable(worker, time.monotonic())
         self._decide(exit_ if has_failed else None)
 
     def _handle_signal(self, number: signal.Signals) -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from . import _environment, _growth, _output
 from ._call import OUTCOME_FILE, OUTCOME_VARIABLE
+from ._decision import Worker
 from ._discovery import Discovery
-from ._driver import Driver, Worker
+from ._driver import Driver
 from ._fixed_driver import FixedDriver
 from ._hosts import Host, fill
 from ._job import TERMINATING_SIGNALS, Ending, Exit, Job, Process

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import IO, Protocol
 
-from ._driver import Worker
+from ._decision import Worker
 from ._job import Exit
 from ._output import Console
 from ._process_groups import ProcessGroups

@@ -20,7 +20,7 @@ from pyspark import TaskContext
 from .._cluster.variables import locate
 from ..run import _growth
 from ..run._call import OUTCOME_FILE, OUTCOME_VARIABLE, RankError
-from ..run._driver import Worker
+from ..run._decision import Worker
 from ..run._environment import job_environment
 from ..run._job import Exit
 from ..run._local import LocalProcess

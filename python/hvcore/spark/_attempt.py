@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 
 from .._cluster.variables import Location
-from ..run._driver import Worker
+from ..run._decision import Worker
 from ..run._job import Exit
 from ..run._output import Console
 from ._link import Link

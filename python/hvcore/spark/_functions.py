@@ -13,9 +13,9 @@ from .._cluster import check_counts
 from .._cluster.variables import user_variables
 from .._errors import UsageError
 from ..run._call import pack_call
-from ..run._driver import Limits
 from ..run._environment import seconds_in
 from ..run._function import unless_renamed
+from ..run._limits import Limits
 from ..run._output import Console, text_writer
 from ._launch import Launch
 from ._rows import call_with_rows

@@ -11,11 +11,13 @@ from pyspark import RDD
 from .._cluster.variables import Location, by_host, forecast, places_of, shared_variables
 from ..run import _growth
 from ..run._call import RankError
-from ..run._driver import Driver, Limits, Worker
+from ..run._decision import Worker
+from ..run._driver import Driver
 from ..run._environment import rank_variables
 from ..run._fixed_driver import FixedDriver
 from ..run._job import Job
 from ..run._layout import Place, lay_out
+from ..run._limits import Limits
 from ..run._output import Console
 from ._agent import Agent
 from ._attempt import Attempt

@@ -60,6 +60,12 @@ def check_training(reports, sizes):
     assert reports[0]["accuracy"] > 0.65
 
 
+def log_sizes(state):
+    from hvcore.ray import ray_logger
+
+    ray_logger.log({"sizes": state.sizes})
+
+
 def step_until(is_done, after_step):
     """Makes elastic steps until `is_done(sizes)`. Returns the sizes that the job has had."""
     hvd.init()

@@ -45,6 +45,7 @@ def cluster():
 def nothing_stays_reserved():
     yield
     await_true(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+    assert groups_in_state("PENDING") == []
 
 
 @contextmanager
@@ -55,6 +56,16 @@ def started(*arguments, settings=None, start=None, **options):
         yield executor
     finally:
         executor.shutdown()
+
+
+def occupy(host, cpus):
+    group = ray.util.placement_group([{"CPU": cpus, f"node:{host}": 0.001}])
+    assert group.wait(60)
+    return group
+
+
+def groups_in_state(state):
+    return [each for each in ray.util.placement_group_table().values() if each["state"] == state]
 
 
 class Discovery:
@@ -139,11 +150,12 @@ def test_a_static_job_on_two_hosts():
             executor.run(ranks.total)
 
 
-def test_the_example_in_the_manual_and_then_a_killed_worker():
+def test_the_example_in_the_manual_then_training_and_then_a_killed_worker():
     example, last_line, _ = examples_in("python-ray.md")[0].partition("executor.shutdown()")
     names = {}
     exec(example.replace("ray.init()", ""), names)
     assert names["results"] == [3.0, 3.0]
+    ranks.check_training(names["executor"].run(ranks.train), sizes=[2])
     with pytest.raises(ray.exceptions.RayActorError):
         names["executor"].run(ranks.fail_on_rank_1, [ranks.die])
     with pytest.raises(UsageError, match="rank 1 was lost"):
@@ -176,13 +188,52 @@ def test_elastic_training_survives_a_killed_worker():
         ranks.check_training(executor.run(ranks.train, [1]), sizes=[2, 1])
 
 
-def test_an_elastic_job_goes_on_without_the_slots_that_are_busy():
-    busy = ray.util.placement_group([{"CPU": 1}, {"CPU": 2}], strategy="STRICT_SPREAD")
-    ray.get(busy.ready())
-    settings = RayExecutor.create_settings(placement_group_timeout_s=10)
-    with started(settings=settings, min_workers=1) as executor:
-        assert executor.run(ranks.step_until, [bool, None]) == [[1]]
-    ray.util.remove_placement_group(busy)
+def test_an_elastic_executor_holds_its_slots_from_start_to_shutdown():
+    with started(min_workers=1, max_workers=2):
+        placed = [each["bundles_to_node_id"][0] for each in groups_in_state("CREATED")]
+        assert placed == [placed[0]] * 2  # It fills one node before it takes another.
+    with started(min_workers=1, max_workers=6):
+        # These are what the autoscaler would add nodes for.
+        assert [each["bundles"] for each in groups_in_state("PENDING")] == [{0: {"CPU": 1}}] * 2
+
+
+def test_an_elastic_job_takes_a_busy_slot_once_it_is_free():
+    busy = [occupy(H0, 1), occupy(H1, 1), occupy(H1, 1)]
+    with pytest.raises(TimeoutError, match=r"needs 2 slots .* has 1 .* hosts have 4"):
+        RayExecutor(min_workers=2, elastic_timeout=0.1).start()
+
+    def work():
+        sizes = ranks.step_until(lambda sizes: sizes[-1] == 2, ranks.log_sizes)
+        return sizes, ray.util.get_node_ip_address()
+
+    def free_a_slot(_):
+        ray.util.remove_placement_group(busy[-1])
+
+    with started(min_workers=1) as executor:
+        assert executor.run(work, callbacks=[free_a_slot]) == [([1, 2], H0), ([1, 2], H1)]
+    for group in busy:
+        ray.util.remove_placement_group(group)
+
+
+def test_the_slot_of_a_failed_rank_is_freed_and_replaced_on_another_node():
+    busy = occupy(H1, 2)
+
+    def work():
+        def after_step(state):
+            if state.sizes == [2] and ranks.hvd.rank() == 1:
+                ranks.die()
+            ranks.log_sizes(state)
+
+        ranks.step_until(lambda sizes: sizes[1:] and sizes[-1] == 2, after_step)
+        return ray.util.get_node_ip_address()
+
+    def free_the_other_node(logged):
+        has_freed = ray.available_resources().get("CPU") == 1
+        if logged["sizes"] == [2, 1] and has_freed and len(groups_in_state("PENDING")) == 2:
+            ray.util.remove_placement_group(busy)
+
+    with started(min_workers=1, max_workers=2) as executor:
+        assert executor.run(work, callbacks=[free_the_other_node])[-1] == H1
 
 
 def test_an_elastic_job_follows_the_discovery():
@@ -198,10 +249,7 @@ def test_an_elastic_job_follows_the_discovery():
     def work(greeting):
         gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
         assert [int(gpus[int(os.environ["LOCAL_RANK"])])] == ray.get_gpu_ids()
-        sizes = ranks.step_until(
-            is_done=lambda sizes: sizes[-2:] == [3, 2],
-            after_step=lambda state: ray_logger.log({"sizes": state.sizes}),
-        )
+        sizes = ranks.step_until(lambda sizes: sizes[-2:] == [3, 2], ranks.log_sizes)
         return greeting, sizes[0], ray.util.get_node_ip_address(), ranks.hvd.rank()
 
     options = {"min_workers": 1, "use_gpu": True, "override_discovery": False}

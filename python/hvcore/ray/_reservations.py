@@ -1,0 +1,150 @@
+"""Reserves the slots of an elastic job, with a placement group for each."""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from ..run._decision import Slot
+from ..run._limits import Limits
+from ._settings import Resources
+
+# Ray grants a request within this many seconds if it has room.
+_TIME_TO_GRANT = 1.0
+_POLLING_INTERVAL = 0.02
+# The job asks at once for at most this many slots that the cluster does not have yet.
+_MOST_NEW_SLOTS = 64
+
+
+class _Request(NamedTuple):
+    """Asks for a slot on `host`, or else on any node whose id is not among the `excluded`."""
+
+    host: str | None = None
+    excluded: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Reservation:
+    group: PlacementGroup
+    node_id: str
+
+
+class Reservations:
+    """The slots that Ray has granted to a job, and the requests for more. Use it from one thread.
+
+    A placement group cannot change its size, so each has one bundle. With `may_add_nodes`, some
+    requests name no host. Ray's autoscaler adds nodes for those.
+    """
+
+    def __init__(self, resources: Resources, limits: Limits, may_add_nodes: bool) -> None:
+        self._resources = resources
+        self._max_size = limits.max_size
+        self._autoscaling_target = (limits.max_size or limits.min_size) if may_add_nodes else 0
+        self._held: dict[Slot, _Reservation] = {}
+        self._pending: dict[PlacementGroup, _Request] = {}
+        # update() sets these.
+        self._permitted: Sequence[Slot] = ()
+        self._addresses: dict[str, str] = {}  # This has the live nodes, by their ids.
+
+    @property
+    def slots(self) -> list[Slot]:
+        return list(self._held)
+
+    def group_of(self, slot: Slot) -> PlacementGroup:
+        return self._held[slot].group
+
+    def update(
+        self, hosts: Mapping[str, int], permitted: Sequence[Slot], occupied: Collection[Slot]
+    ) -> None:
+        """Reserves `permitted` slots of the `hosts` up to the maximum, and frees the others.
+
+        It keeps the `occupied` ones, because removing a placement group kills its actor. If it
+        makes new requests, it waits briefly for them.
+        """
+        self._permitted = permitted
+        self._addresses = {
+            node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]
+        }
+        self._free_unwanted(occupied)
+        self._collect()
+        if Counter(self._pending.values()) != Counter(self._standing_requests(hosts)):
+            # Ray would spread the slots over the nodes, so the job first tries to fill each node.
+            self._replace_requests(_Request(host) for host, _ in self._spare()[: self._missing()])
+            self._replace_requests(self._standing_requests(hosts))
+
+    def release(self) -> None:
+        """Frees all slots and withdraws all requests."""
+        groups = [*self._pending, *(each.group for each in self._held.values())]
+        self._pending, self._held = {}, {}
+        if ray.is_initialized():  # Otherwise they have ended, and a call would start a new cluster.
+            for group in groups:
+                ray.util.remove_placement_group(group)
+
+    def _spare(self) -> list[Slot]:
+        return [slot for slot in self._permitted if slot not in self._held]
+
+    def _usable_count(self) -> int:
+        return len(self._permitted) - len(self._spare())
+
+    def _missing(self) -> int:
+        """Returns how many more slots the job can use."""
+        return max((self._max_size or len(self._permitted)) - self._usable_count(), 0)
+
+    def _standing_requests(self, hosts: Mapping[str, int]) -> list[_Request]:
+        """Returns the requests that should wait in Ray until there is room."""
+        spare = self._spare()
+        shortfall = self._autoscaling_target - self._usable_count()
+        if shortfall <= 0:
+            return [_Request(host) for host, _ in spare] if self._missing() else []
+        # Ray would grant the free slots of a blacklisted host again and again.
+        held = Counter(host for host, _ in self._held)
+        barred = {host for host in hosts if held[host] < hosts[host]} - {host for host, _ in spare}
+        excluded = sorted(node for node, host in self._addresses.items() if host in barred)
+        return [_Request(excluded=tuple(excluded))] * min(shortfall, len(spare) + _MOST_NEW_SLOTS)
+
+    def _free_unwanted(self, occupied: Collection[Slot]) -> None:
+        alive = [slot for slot, each in self._held.items() if each.node_id in self._addresses]
+        usable = sorted(set(alive).intersection(self._permitted), key=lambda s: s not in occupied)
+        kept = set(alive).intersection(occupied).union(usable[: self._max_size])
+        for slot in set(self._held) - kept:
+            ray.util.remove_placement_group(self._held.pop(slot).group)
+
+    def _replace_requests(self, requests: Iterable[_Request]) -> None:
+        while self._pending:
+            ray.util.remove_placement_group(self._pending.popitem()[0])
+        for request in requests:
+            self._pending[self._make_group(request)] = request
+        deadline = time.monotonic() + _TIME_TO_GRANT
+        while self._pending and time.monotonic() < deadline:
+            time.sleep(_POLLING_INTERVAL)
+            self._collect()
+
+    def _make_group(self, request: _Request) -> PlacementGroup:
+        bundle = self._resources.bundle()
+        if request.host is not None:
+            bundle[f"node:{request.host}"] = 0.001
+        selector = {"ray.io/node-id": f"!in({','.join(request.excluded)})"}
+        return ray.util.placement_group(
+            [bundle], bundle_label_selector=[selector] if request.excluded else None
+        )
+
+    def _collect(self) -> None:
+        """Makes a slot of each group that Ray has placed, or removes it if the job has no use."""
+        spare, missing = self._spare(), self._missing()
+        for group in list(self._pending):
+            table = ray.util.placement_group_table(group)
+            if table["state"] != "CREATED":
+                continue
+            node_id = table["bundles_to_node_id"][0]
+            slot = next((each for each in spare if each[0] == self._addresses.get(node_id)), None)
+            if slot is not None and missing:
+                self._held[slot] = _Reservation(group, node_id)
+                spare.remove(slot)
+                missing -= 1
+            else:
+                ray.util.remove_placement_group(group)
+            del self._pending[group]
