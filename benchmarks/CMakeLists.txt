@@ -37,3 +37,13 @@ if(HVCORE_USE_CUDA)
   set_target_properties(gpu_benchmark PROPERTIES CUDA_ARCHITECTURES 80-virtual)
   target_include_directories(gpu_benchmark PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 endif()
+
+find_package(Eigen3 QUIET NO_MODULE)
+find_package(ZLIB QUIET)
+if(Eigen3_FOUND AND ZLIB_FOUND)
+  add_executable(growth_demo_benchmark growth_demo.cpp)
+  target_include_directories(growth_demo_benchmark
+    PRIVATE ${PROJECT_SOURCE_DIR}/examples ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(growth_demo_benchmark PRIVATE core every_backend Eigen3::Eigen ZLIB::ZLIB)
+  target_compile_definitions(growth_demo_benchmark PRIVATE EIGEN_NO_DEBUG)
+endif()

@@ -7,24 +7,18 @@
 // rank 0 is on the first test host. A pause runs from the commit until rank 0 has finished the next
 // collective of its training function.
 
-#include <fcntl.h>
-#include <sched.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdio>
 #include <exception>
-#include <stdexcept>
-#include <string>
 #include <thread>
 #include <vector>
 
 #include <hvcore/backends/any.hpp>
 #include <hvcore/elastic.hpp>
 
-#include "hosts/addresses.hpp"
-#include "support/growing_job.hpp"
+#include "growth_job.hpp"
 
 namespace {
 
@@ -33,11 +27,6 @@ using communicator = hvcore::communicator<hvcore::any_backend>;
 
 constexpr int resizes = 5;
 
-struct setup {
-  std::string backend;
-  bool has_two_hosts = false;
-};
-
 double milliseconds_since(clock::time_point start) {
   return 1e3 * hvcore::seconds(clock::now() - start).count();
 }
@@ -45,41 +34,6 @@ double milliseconds_since(clock::time_point start) {
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values.at(values.size() / 2);
-}
-
-void move_to_host(int host) {
-  const std::string path = "/run/netns/h" + std::to_string(host);
-  const hvcore::detail::file_descriptor network(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (::setns(network.get(), CLONE_NEWNET) != 0) {
-    throw std::runtime_error("--two-hosts needs scripts/on-hosts");
-  }
-}
-
-/// Starts two ranks of `body`, which newcomers run too.
-template <class Body>
-void run_job(const setup& chosen, const Body& body, int newcomers) {
-  const bool spans = chosen.has_two_hosts;
-  test::growing_job job({{"HVCORE_BACKEND", chosen.backend},
-                         {"HVCORE_GROWTH", spans ? "network" : "host"},
-                         {"HVCORE_ADDRESS", spans ? "10.0.0.1:29600" : test::free_address()}},
-                        [&](int number) {
-                          if (spans) {
-                            move_to_host(std::min(number, 1));
-                          }
-                          communicator comm;
-                          body(comm);
-                        });
-  job.start(2);
-  for (int count = 0; count < newcomers; ++count) {
-    const int number = job.add_newcomer({{"HVCORE_JOB_HOSTS", spans ? "10.0.0.1" : "127.0.0.1"}});
-    job.await_status(number, "member");
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
-    job.ask_to_leave(number);
-    test::expect(job.succeeds(number));
-  }
-  if (!job.succeeds(0) || !job.succeeds(1)) {
-    throw std::runtime_error(job.status(0) + job.status(1));
-  }
 }
 
 /// The state is empty, so all the time of a commit is that of looking for newcomers.
@@ -141,10 +95,7 @@ void measure_pauses(communicator& comm, std::size_t bytes) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc < 2 || argc > 3 || (argc == 3 && argv[2] != std::string("--two-hosts"))) {
-    throw std::invalid_argument("usage: growth_benchmark BACKEND [--two-hosts]");
-  }
-  const setup chosen{argv[1], argc == 3};
+  const benchmark::growth_setup chosen(argc, argv);
   run_job(chosen, measure_commits, 0);
   std::puts("Times in ms. The last two columns are an ordinary commit, which each pause includes,");
   std::puts("and a plain broadcast of the state to three ranks.");

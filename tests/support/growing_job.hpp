@@ -32,8 +32,10 @@ class growing_job {
   using variables = std::map<std::string, std::string>;
 
   /// Each process runs `body(number)` with the `common` variables, which override the defaults.
-  growing_job(variables common, std::function<void(int)> body)
-      : common_(std::move(common)), body_(std::move(body)) {
+  /// A wait for a process fails after `timeout`.
+  growing_job(variables common, std::function<void(int)> body,
+              std::chrono::minutes timeout = std::chrono::minutes(1))
+      : common_(std::move(common)), body_(std::move(body)), timeout_(timeout) {
     common_.insert({{"HVCORE_GROWTH", "host"},
                     {"HVCORE_JOB", files_.path().string()},
                     {"HVCORE_SECRET", "the secret"},
@@ -115,7 +117,7 @@ class growing_job {
   }
 
   void await_for(int number, const std::function<bool()>& holds, const where& at) const {
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+    const auto deadline = std::chrono::steady_clock::now() + timeout_;
     while (!holds()) {
       if (std::chrono::steady_clock::now() > deadline) {
         fail("process " + std::to_string(number) + " is stuck after:\n" + status(number), at);
@@ -127,6 +129,7 @@ class growing_job {
   scratch_file files_{"growing-job"};
   variables common_;
   std::function<void(int)> body_;
+  std::chrono::minutes timeout_;
   std::deque<hvcore::detail::child_process> processes_;
 };
 
