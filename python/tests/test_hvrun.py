@@ -2,7 +2,7 @@ import signal
 import subprocess
 
 import pytest
-from launching import HVRUN, await_true, hvrun, is_running, run
+from launching import HVRUN, PYTHON, await_true, hvrun, is_running, run
 
 WITH_A_CHILD = "sleep 600 & echo $$ $!; wait"
 
@@ -39,6 +39,33 @@ def test_a_failure_is_named_and_ends_even_ranks_that_ignore_signals():
     pids = pids_in(done.stdout)
     assert len(pids) == 4
     await_true(lambda: not any(map(is_running, pids)))
+
+
+def test_a_signal_ends_a_job_whose_ranks_answer_it_by_leaving():
+    program = """
+import signal, time
+from hvcore import _horovod as hvd
+from hvcore._horovod import elastic
+hvd.init()
+signal.signal(signal.SIGTERM, lambda *_: elastic.request_leave())
+@elastic.run
+def train(state):
+    print("training", flush=True)
+    while True:
+        state.commit()
+        time.sleep(0.05)
+train(elastic.ObjectState())
+"""
+    command = [HVRUN, "-np", "2", "--max-np", "2", PYTHON, "-c"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, program], **pipes) as job:
+        assert (job.stdout.readline() + job.stdout.readline()).count("training") == 2
+        job.terminate()
+        try:
+            assert "the last rank cannot leave" in job.communicate(timeout=60)[1]
+        finally:
+            job.kill()
+        assert job.returncode == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -108,6 +108,16 @@ def test_a_failure_blacklists_the_host_for_good():
     assert job.step(1e6) == ""
 
 
+def test_a_newcomer_that_fails_costs_no_rank_and_no_reset():
+    job = Simulation({"a": 2}, 2, 1, reset_limit=1, cooldown=(10, 10))
+    assert job.discover(a=3, b=2) == "+a2 +b0 +b1"
+    assert job.end("a2") == "" and "slot 2 of host a is blacklisted" in job.decision.notes[0]
+    assert job.end("b0") == "xb1" and "host b is blacklisted" in job.decision.notes[0]
+    assert [job.end("b1"), job.step(9), job.step(1)] == ["", "", "+a2 +b0 +b1"]
+    job.report("a2")
+    assert "reset limit of 1" in job.discover(a=2, b=2)
+
+
 def test_a_driver_without_a_blacklist_reports_none():
     driver = Driver(Limits(1, 1), uses_blacklist=False)
     driver.set_hosts({"a": 1, "b": 1})

@@ -91,6 +91,22 @@ def test_elastic_training_loses_a_rank_and_no_sample():
     assert "rank 0" in done.stderr
 
 
+def test_a_loss_in_the_first_sync_keeps_what_rank_0_has_loaded():
+    program = """
+import os
+from hvcore import _horovod as hvd
+from hvcore._horovod import elastic
+hvd.init()
+state = elastic.ObjectState(epoch=0)
+if hvd.rank() == 0:
+    state.epoch = 7
+if hvd.rank() == 2:
+    os._exit(1)
+print("epoch", elastic.run(lambda state: state.epoch)(state))
+"""
+    assert hvrun(3, "--min-np", "2", PYTHON, "-c", program).stdout.count("epoch 7") == 2
+
+
 def test_a_daemon_thread_does_not_spoil_the_exit():
     program = """
 import hvcore, threading

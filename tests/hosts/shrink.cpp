@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "hosts/support.hpp"
+#include "support/scoped_environment.hpp"
 
 using namespace test;
 
@@ -93,15 +94,17 @@ TEST_CASE("a rank that was stopped is left out, and is told so when it wakes", "
 
 TEST_CASE("on a network, a minority goes on only if it is allowed to", "[sleeps]") {
   const std::string address = free_address();
-  const bool needs_majority = GENERATE(true, false);
+  const std::string allowed_by = GENERATE("nothing", "option", "variable");
+  const test::scoped_environment variables{
+      {"HVCORE_NEEDS_MAJORITY", allowed_by == "variable" ? "0" : ""}};
   const auto body = [&](int rank) {
     hvcore::communicator comm(hvcore::gloo_backend(at_address(address, rank, 2)), short_timeouts());
     expect_error<hvcore::timeout_error>([&] { work_on(comm, 0, SIGSTOP); });
-    if (needs_majority) {
+    if (allowed_by == "nothing") {
       expect_error<hvcore::timeout_error>([&] { return comm.shrink(); },
                                           {"rank 0 did not answer", "needs_majority"});
     } else {
-      auto alone = comm.shrink({.needs_majority = false});
+      auto alone = comm.shrink({.needs_majority = allowed_by != "option"});
       expect_survivors(alone, {1}, rank);
     }
   };

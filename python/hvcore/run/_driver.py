@@ -72,6 +72,7 @@ class Driver:
         self._blacklist = Blacklist(limits.cooldown)
         self._wanted: list[Slot] = []  # These slots should have workers. A change is a reset.
         self._given_up: set[Slot] = set()  # The workers of these slots left without being asked.
+        self._unjoined: set[Slot] = set()  # The newcomers of these slots failed to join.
         self._reserved: set[Slot] | None = None  # With None, slots need no reservation.
         self._running: dict[Worker, _Progress] = {}
         self._roster = Roster()
@@ -101,7 +102,7 @@ class Driver:
             for host, slots in self._hosts.items()
             if not self._blacklist.bars(host, now)
             for index in range(min(slots, self._limits.max_size or slots))
-            if (host, index) not in self._given_up
+            if (host, index) not in self._given_up and not self._blacklist.bars((host, index), now)
         ]
 
     def set_reserved(self, slots: Iterable[Slot]) -> None:
@@ -115,6 +116,8 @@ class Driver:
         if progress.state is not _State.CANCELLED:
             progress.state = _STATE_AFTER_REPORT.get(line.partition(" ")[0], progress.state)
             progress.is_rank_0 |= line.startswith("member 0 ")
+        if progress.is_member:
+            self._unjoined.discard(worker.slot)
 
     def exited(self, worker: Worker, succeeded: bool, now: float) -> None:
         """Reports the end of a worker, after the last line of its status file."""
@@ -137,7 +140,7 @@ class Driver:
         elif succeeded:
             self._has_succeeded = True
         elif not self._is_finishing():
-            self._blacklist_host(worker, now)
+            self._handle_failure(worker, progress.is_member, now)
         elif progress.is_member and self._has_succeeded and not self._has_trained:
             self._fail(f"rank {worker.number} failed after another rank had ended")
 
@@ -224,7 +227,7 @@ class Driver:
                 self._next.notes.append(note)
                 self._cancel([worker])
                 if not progress.is_released:
-                    self._blacklist_host(worker, now)
+                    self._handle_failure(worker, True, now)
 
     def _give_up_departed(self) -> None:
         """Counts the departed as having left, once the others have gone on without them."""
@@ -245,7 +248,8 @@ class Driver:
         is_usable = set(usable).__contains__
         preferred = [*self._wanted, *(worker.slot for worker in self._staying()), *usable]
         wanted = list(filter(is_usable, dict.fromkeys(preferred)))[: self._limits.max_size]
-        if wanted != self._wanted or self._has_lost_worker:
+        changed = set(wanted).symmetric_difference(self._wanted) - self._unjoined
+        if changed or self._has_lost_worker:
             self._resets += 1
         self._wanted, self._has_lost_worker = wanted, False
         if self._limits.reset_limit is not None and self._resets > self._limits.reset_limit:
@@ -313,15 +317,23 @@ class Driver:
         elif now - self._short_since >= self._limits.timeout:
             self._fail(f"{shortage} after the elastic timeout of {self._limits.timeout:g} s")
 
-    def _blacklist_host(self, worker: Worker, now: float) -> None:
-        host = worker.place.host_name
+    def _handle_failure(self, worker: Worker, was_member: bool, now: float) -> None:
+        """Bars the worker's host. A newcomer's failure costs the job no rank and no reset."""
+        host, index = worker.slot
+        occupied = {each.slot for each in self._holders() if each.place.host_name == host}
+        if not was_member:
+            self._unjoined.update({slot for slot in self._wanted if slot[0] == host} - occupied)
         if not self._uses_blacklist:
             self._given_up.add(worker.slot)
-            self._has_lost_worker = True
-        elif seconds := self._blacklist.add(host, worker.number, self._started, now):
-            self._has_lost_worker = True
+            self._has_lost_worker |= was_member
+            return
+        spares_host = occupied and not was_member
+        barred = worker.slot if spares_host else host
+        if seconds := self._blacklist.add(barred, worker.number, self._started, now):
+            self._has_lost_worker |= was_member
+            name = f"slot {index} of host {host}" if spares_host else f"host {host}"
             period = "good" if math.isinf(seconds) else f"{seconds:.0f} s"
-            self._next.notes.append(f"host {host} is blacklisted for {period}")
+            self._next.notes.append(f"{name} is blacklisted for {period}")
 
     def _is_finishing(self) -> bool:
         has_reported = any(each.state is _State.FINISHED for each in self._running.values())

@@ -234,6 +234,8 @@ class Job:
             # Later failures are reported too, since the rank at fault may not be the first to exit.
             if has_failed:
                 self._ending.reports.append(f"{exit_} as well")
+            if exit_.has_left and self._is_stopping and len(self._running) == 1:
+                self._kill_last_rank()
             return
         if exit_.was_reached:
             self._driver.exited(worker, exit_.status == 0, time.monotonic())
@@ -247,6 +249,12 @@ class Job:
             self._ending.status, self._is_over = 128 + number, True
         elif number in TERMINATING_SIGNALS:  # The job is already ending, so kill it at once.
             self._signal_all(signal.SIGKILL)
+
+    def _kill_last_rank(self) -> None:
+        """The ranks answer a signal by leaving the job, which the last one cannot do."""
+        if not self._scheduled_signals:
+            self._say(f"the last rank cannot leave, and will be killed in {_TIME_TO_EXIT:g} s")
+            self._scheduled_signals = [(time.monotonic() + _TIME_TO_EXIT, signal.SIGKILL)]
 
     def _stop(self, status: int, delay: float) -> None:
         self._ending.status, self._is_over = status, True

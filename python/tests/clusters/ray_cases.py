@@ -242,7 +242,7 @@ def test_an_elastic_job_follows_the_discovery():
 
     def change_slots(logged):
         if logged["sizes"] == [1]:
-            discovery.slots = {H0: 1, H1: 2}
+            discovery.slots = {H0: 1, H1: 1_000_000}  # The node has room for two.
         elif logged["sizes"][-1] == 3:
             discovery.slots = {H1: 2}
 

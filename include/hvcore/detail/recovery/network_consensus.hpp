@@ -15,6 +15,7 @@
 #include <hvcore/backend.hpp>
 #include <hvcore/detail/control/oob_connections.hpp>
 #include <hvcore/detail/recovery/errors.hpp>
+#include <hvcore/detail/support/environment.hpp>
 #include <hvcore/detail/support/function_ref.hpp>
 #include <hvcore/detail/support/hash.hpp>
 #include <hvcore/detail/support/record.hpp>
@@ -220,12 +221,13 @@ class network_consensus {
   void check_quorum(const std::vector<int>& present, const shrink_options& options) const {
     const std::vector<int> silent = oob_.ranks_where(
         [&](int rank) { return !contains(present, rank) && !oob_.is_known_gone(rank); });
-    if (options.needs_majority && !silent.empty() &&
+    if (options.needs_majority && needs_majority_ && !silent.empty() &&
         (silent.size() > present.size() ||
          (silent.size() == present.size() && silent.front() < present.front()))) {
-      raise<timeout_error>({rank_list(present), " cannot go on: ", rank_list(silent),
-                            " did not answer, and may be going on behind a broken link. To take "
-                            "that risk, turn off shrink_options::needs_majority."});
+      raise<timeout_error>(
+          {rank_list(present), " cannot go on: ", rank_list(silent),
+           " did not answer, and may be going on behind a broken link. To take "
+           "that risk, set HVCORE_NEEDS_MAJORITY=0 or turn off shrink_options::needs_majority."});
     }
   }
 
@@ -267,6 +269,7 @@ class network_consensus {
   }
 
   oob_connections& oob_;
+  bool needs_majority_ = variable("HVCORE_NEEDS_MAJORITY").as_switch(true);
   std::vector<int> members_;  // The ranks of the last decision, in order, including this one.
   std::uint32_t round_ = 0;
   std::weak_ptr<oob_connections> formed_;  // The new group on which the next round votes.

@@ -64,6 +64,9 @@ class _Loop:
         if is_newcomer():
             self._enter()
             prepare = self._go_on
+        else:
+            # A loss in the first sync must not undo what the script has set since the last save.
+            self._state.save()
         while True:
             try:
                 prepare()
