@@ -111,11 +111,17 @@ def test_a_failure_blacklists_the_host_for_good():
 def test_a_newcomer_that_fails_costs_no_rank_and_no_reset():
     job = Simulation({"a": 2}, 2, 1, reset_limit=1, cooldown=(10, 10))
     assert job.discover(a=3, b=2) == "+a2 +b0 +b1"
-    assert job.end("a2") == "" and "slot 2 of host a is blacklisted" in job.decision.notes[0]
-    assert job.end("b0") == "xb1" and "host b is blacklisted" in job.decision.notes[0]
+    assert job.end("a2") == "" and "a is blacklisted for new ranks" in job.decision.notes[0]
+    assert job.end("b0") == ""
     assert [job.end("b1"), job.step(9), job.step(1)] == ["", "", "+a2 +b0 +b1"]
     job.report("a2")
     assert "reset limit of 1" in job.discover(a=2, b=2)
+
+
+def test_a_host_that_dies_is_left_even_if_its_newcomer_exits_first():
+    job = Simulation({"a": 1, "b": 2}, 3, 1)
+    job.discover(a=1, b=3)
+    assert [job.end("b2"), job.end("b0")] == ["", "-b1"]
 
 
 def test_a_driver_without_a_blacklist_reports_none():
@@ -169,6 +175,14 @@ def test_a_rank_that_leaves_by_itself_returns_only_with_its_slot():
     assert job.end("b0", True, "left") == ""
     assert job.discover(a=1) == ""
     assert job.discover(a=1, b=1) == "+b0"
+
+
+def test_a_free_slot_replaces_that_of_a_rank_that_has_left_the_same_host():
+    job = Simulation({"a": 4}, 2, 2, 2)
+    assert job.end("a1", True, "left") == "+a2"
+    assert job.end("a2") == ""  # A newcomer has failed, so a3 is not tried.
+    job.driver.expect_no_more_slots()
+    assert job.step() == "the job needs 2 slots and has 1"
 
 
 def formed(job, names):

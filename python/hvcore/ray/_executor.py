@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from .._cluster import check_counts
 from .._errors import UsageError
 from ..run._limits import Limits
-from ._elastic import Callback, ElasticWorkers
+from ._elastic import ElasticWorkers
+from ._elastic_run import Callback
 from ._settings import Resources, Settings
 from ._static import Placement, StaticWorkers
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..run._function import unless_renamed
-from ._elastic import Callback
+from ._elastic_run import Callback
 from ._executor import RayExecutor, Result
 from ._settings import Settings
 

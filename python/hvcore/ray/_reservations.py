@@ -34,7 +34,7 @@ class _Reservation:
 
 
 class Reservations:
-    """The slots that Ray has granted to a job, and the requests for more. Use it from one thread.
+    """The slots that Ray has granted to a job, and the requests for more. It is not thread-safe.
 
     A placement group cannot change its size, so each has one bundle. With `may_add_nodes`, some
     requests name no host. Ray's autoscaler adds nodes for those.
@@ -57,6 +57,10 @@ class Reservations:
     def group_of(self, slot: Slot) -> PlacementGroup:
         return self._held[slot].group
 
+    @property
+    def groups(self) -> set[PlacementGroup]:
+        return {each.group for each in self._held.values()}
+
     def update(
         self, hosts: Mapping[str, int], permitted: Sequence[Slot], occupied: Collection[Slot]
     ) -> None:
@@ -78,7 +82,7 @@ class Reservations:
 
     def release(self) -> None:
         """Frees all slots and withdraws all requests."""
-        groups = [*self._pending, *(each.group for each in self._held.values())]
+        groups = [*self._pending, *self.groups]
         self._pending, self._held = {}, {}
         if ray.is_initialized():  # Otherwise they have ended, and a call would start a new cluster.
             for group in groups:

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 # Workers of one host that fail within this many seconds count as one failure.
@@ -18,19 +17,16 @@ class _Entry:
 
 
 class Blacklist:
-    """Bars hosts for good, or for a cooldown that doubles with each failure within a range.
-
-    A single slot may be given in place of a host.
-    """
+    """Bars hosts for good, or for a cooldown that doubles with each failure within a range."""
 
     def __init__(self, cooldown: tuple[float, float] | None) -> None:
         self._cooldown = cooldown
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[str, _Entry] = {}
 
-    def bars(self, host: Hashable, now: float) -> bool:
+    def bars(self, host: str, now: float) -> bool:
         return host in self._entries and now < self._entries[host].until
 
-    def add(self, host: Hashable, worker: int, next_worker: int, now: float) -> float | None:
+    def add(self, host: str, worker: int, next_worker: int, now: float) -> float | None:
         """Records the failure of a worker, and returns for how many seconds its host is barred.
 
         It returns None if this is part of the host's previous failure. Workers are given by their

@@ -4,6 +4,7 @@ This is pure logic. The caller starts the workers, reports what happens, and sup
 """
 
 import enum
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -70,6 +71,8 @@ class Driver:
         self._can_gain_slots = not hosts_are_fixed or limits.cooldown is not None
         self._hosts: dict[str, int] = {}
         self._blacklist = Blacklist(limits.cooldown)
+        # A member has failed on these hosts. Other hosts on the blacklist keep their workers.
+        self._evacuated: set[str] = set()
         self._wanted: list[Slot] = []  # These slots should have workers. A change is a reset.
         self._given_up: set[Slot] = set()  # The workers of these slots left without being asked.
         self._unjoined: set[Slot] = set()  # The newcomers of these slots failed to join.
@@ -96,14 +99,21 @@ class Driver:
         self._given_up = set(filter(self._is_listed, self._given_up))
 
     def permitted_slots(self, now: float) -> list[Slot]:
-        """Returns the slots in which a worker may start, in the order of their hosts."""
-        return [
-            (host, index)
-            for host, slots in self._hosts.items()
-            if not self._blacklist.bars(host, now)
-            for index in range(min(slots, self._limits.max_size or slots))
-            if (host, index) not in self._given_up and not self._blacklist.bars((host, index), now)
-        ]
+        """Returns the slots that may have a worker, in the order of their hosts."""
+        in_use = {worker.slot for worker in self._staying()}
+        permitted: list[Slot] = []
+        for host, count in self._hosts.items():
+            slots: Iterable[Slot] = ((host, index) for index in range(count))
+            if self._blacklist.bars(host, now):
+                kept = () if host in self._evacuated else in_use
+                slots = sorted(slot for slot in kept if slot[0] == host and self._is_listed(slot))
+            available = (slot for slot in slots if slot not in self._given_up)
+            permitted += itertools.islice(available, self._limits.max_size)
+        return permitted
+
+    def expect_no_more_slots(self) -> None:
+        """Makes the job fail at once, and not wait, if it has too few slots."""
+        self._can_gain_slots = False
 
     def set_reserved(self, slots: Iterable[Slot]) -> None:
         """Limits the job to the slots that a scheduler has granted to it."""
@@ -319,21 +329,22 @@ class Driver:
 
     def _handle_failure(self, worker: Worker, was_member: bool, now: float) -> None:
         """Bars the worker's host. A newcomer's failure costs the job no rank and no reset."""
-        host, index = worker.slot
-        occupied = {each.slot for each in self._holders() if each.place.host_name == host}
+        host = worker.place.host_name
         if not was_member:
-            self._unjoined.update({slot for slot in self._wanted if slot[0] == host} - occupied)
+            on_host = {slot for slot in self._wanted if slot[0] == host}
+            self._unjoined |= on_host - {each.slot for each in self._holders()}
         if not self._uses_blacklist:
             self._given_up.add(worker.slot)
             self._has_lost_worker |= was_member
             return
-        spares_host = occupied and not was_member
-        barred = worker.slot if spares_host else host
-        if seconds := self._blacklist.add(barred, worker.number, self._started, now):
-            self._has_lost_worker |= was_member
-            name = f"slot {index} of host {host}" if spares_host else f"host {host}"
+        if seconds := self._blacklist.add(host, worker.number, self._started, now):
+            self._evacuated.discard(host)
+            effect = "is blacklisted" if was_member else "is blacklisted for new ranks,"
             period = "good" if math.isinf(seconds) else f"{seconds:.0f} s"
-            self._next.notes.append(f"{name} is blacklisted for {period}")
+            self._next.notes.append(f"host {host} {effect} for {period}")
+        if was_member and host not in self._evacuated:
+            self._evacuated.add(host)
+            self._has_lost_worker = True
 
     def _is_finishing(self) -> bool:
         has_reported = any(each.state is _State.FINISHED for each in self._running.values())

@@ -124,6 +124,10 @@ class Launch:
         if attempt.worker is not None:
             exit_ = attempt.describe_exit(attempt.worker)
             self._finished += exit_.status == 0
+            # Spark makes no new attempt at a task whose rank has left in good order.
+            remaining = self._task_count - self._finished
+            if self._driver and self._limits and remaining < self._limits.min_size:
+                self._driver.expect_no_more_slots()
             self._job.exited(exit_)
 
     def _offer_connected(self) -> None:

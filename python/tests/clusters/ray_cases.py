@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -197,17 +198,39 @@ def test_an_elastic_executor_holds_its_slots_from_start_to_shutdown():
         assert [each["bundles"] for each in groups_in_state("PENDING")] == [{0: {"CPU": 1}}] * 2
 
 
+def test_a_dropped_executor_frees_its_slots():
+    RayExecutor(min_workers=4).start()
+    assert groups_in_state("CREATED") == []
+
+
+def test_a_job_that_cannot_start_does_not_keep_its_slots_from_others():
+    first = occupy(H0, 2)
+    executor = RayExecutor(min_workers=3, elastic_timeout=60)
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(executor.start)
+        await_true(lambda: len(groups_in_state("CREATED")) == 3)
+        second = occupy(H1, 1)
+        ray.util.remove_placement_group(first)
+        starting.result()
+    executor.shutdown()
+    ray.util.remove_placement_group(second)
+
+
 def test_an_elastic_job_takes_a_busy_slot_once_it_is_free():
     busy = [occupy(H0, 1), occupy(H1, 1), occupy(H1, 1)]
     with pytest.raises(TimeoutError, match=r"needs 2 slots .* has 1 .* hosts have 4"):
         RayExecutor(min_workers=2, elastic_timeout=0.1).start()
 
     def work():
+        if "HVCORE_JOB_HOSTS" in os.environ:
+            Path("/run/newcomer").touch()
         sizes = ranks.step_until(lambda sizes: sizes[-1] == 2, ranks.log_sizes)
         return sizes, ray.util.get_node_ip_address()
 
     def free_a_slot(_):
+        """Waits for the newcomer's actor, and so would hang if it held the job up."""
         ray.util.remove_placement_group(busy[-1])
+        await_true(lambda: Path("/run/newcomer").exists())
 
     with started(min_workers=1) as executor:
         assert executor.run(work, callbacks=[free_a_slot]) == [([1, 2], H0), ([1, 2], H1)]
@@ -215,13 +238,13 @@ def test_an_elastic_job_takes_a_busy_slot_once_it_is_free():
         ray.util.remove_placement_group(group)
 
 
-def test_the_slot_of_a_failed_rank_is_freed_and_replaced_on_another_node():
+def test_the_slot_of_a_failed_rank_is_freed_and_replaced_on_another_node(capsys):
     busy = occupy(H1, 2)
 
     def work():
         def after_step(state):
             if state.sizes == [2] and ranks.hvd.rank() == 1:
-                ranks.die()
+                ranks.raise_an_error()
             ranks.log_sizes(state)
 
         ranks.step_until(lambda sizes: sizes[1:] and sizes[-1] == 2, after_step)
@@ -234,6 +257,13 @@ def test_the_slot_of_a_failed_rank_is_freed_and_replaced_on_another_node():
 
     with started(min_workers=1, max_workers=2) as executor:
         assert executor.run(work, callbacks=[free_the_other_node])[-1] == H1
+    assert "in raise_an_error" in capsys.readouterr().err
+
+
+def test_an_error_in_a_callback_ends_the_job():
+    with started(min_workers=1, max_workers=1) as executor, pytest.raises(KeyError):
+        arguments = [lambda _: False, ranks.log_sizes]
+        executor.run(ranks.step_until, arguments, callbacks=[lambda _: ranks.raise_an_error()])
 
 
 def test_an_elastic_job_follows_the_discovery():

@@ -184,6 +184,14 @@ class TestOnTheCluster:
     def test_an_empty_data_frame_still_gives_all_ranks(self, spark):
         assert hvcore.spark.run(len, num_proc=2, data=spark.range(5).where("1 = 0")) == [0, 0]
 
+    def test_a_job_does_not_wait_for_a_task_that_has_ended_well(self):
+        def after_step(_):
+            if ranks.hvd.rank() == 1:
+                ranks.elastic.request_leave()
+
+        with pytest.raises(RankError, match=r"needs 2 slots and has 1$"):
+            hvcore.spark.run_elastic(ranks.step_until, [lambda _: False, after_step], num_proc=2)
+
     def test_a_new_attempt_replaces_a_killed_rank(self):
         def after_step(state):
             if state.sizes == [2] and state.step == 3 and ranks.hvd.rank() == 1:
