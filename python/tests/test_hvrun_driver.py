@@ -111,7 +111,7 @@ def test_a_failure_blacklists_the_host_for_good():
 def test_a_newcomer_that_fails_costs_no_rank_and_no_reset():
     job = Simulation({"a": 2}, 2, 1, reset_limit=1, cooldown=(10, 10))
     assert job.discover(a=3, b=2) == "+a2 +b0 +b1"
-    assert job.end("a2") == "" and "a is blacklisted for new ranks" in job.decision.notes[0]
+    assert job.end("a2") == "" and "already run there stay" in job.decision.notes[0]
     assert job.end("b0") == ""
     assert [job.end("b1"), job.step(9), job.step(1)] == ["", "", "+a2 +b0 +b1"]
     job.report("a2")

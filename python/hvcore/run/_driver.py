@@ -339,9 +339,9 @@ class Driver:
             return
         if seconds := self._blacklist.add(host, worker.number, self._started, now):
             self._evacuated.discard(host)
-            effect = "is blacklisted" if was_member else "is blacklisted for new ranks,"
+            effect = "" if was_member else "; ranks that already run there stay"
             period = "good" if math.isinf(seconds) else f"{seconds:.0f} s"
-            self._next.notes.append(f"host {host} {effect} for {period}")
+            self._next.notes.append(f"host {host} is blacklisted for {period}{effect}")
         if was_member and host not in self._evacuated:
             self._evacuated.add(host)
             self._has_lost_worker = True
