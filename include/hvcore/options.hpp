@@ -209,6 +209,7 @@ struct shrink_options {
   /// Requires a quorum, which prevents a split brain. Over a network, silent ranks may still be
   /// running behind a broken link. So the survivors go on only if they outnumber the silent ranks,
   /// or are as many and include the lowest rank. Ranks that are known to have ended do not count.
+  /// HVCORE_NEEDS_MAJORITY=0 turns this off too.
   bool needs_majority = true;
 };
 

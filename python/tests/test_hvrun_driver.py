@@ -118,6 +118,26 @@ def test_a_newcomer_that_fails_costs_no_rank_and_no_reset():
     assert "reset limit of 1" in job.discover(a=2, b=2)
 
 
+def test_the_replacement_of_a_failed_newcomer_is_no_reset():
+    job = Simulation({"a": 1}, 1, 1, 2, reset_limit=1)
+    assert [job.discover(a=1, b=1, c=1), job.end("b0")] == ["+b0", "+c0"]
+    job.report("c0")
+    assert "reset limit of 1" in job.end("c0")
+
+
+def test_newcomers_that_keep_failing_do_not_restart_the_elastic_timeout():
+    job = Simulation({"a": 1, "b": 1}, 2, 2, timeout=25, cooldown=(10, 10))
+    job.end("b0")
+    assert [job.step(10), job.end("b0"), job.step(10), job.end("b0")] == ["+b0", "", "+b0", ""]
+    assert "elastic timeout of 25 s" in job.step(5)
+
+
+def test_a_newcomer_that_joins_restarts_the_elastic_timeout():
+    job = Simulation({"a": 1, "b": 1}, 2, 2, timeout=25, cooldown=(10, 10))
+    job.end("b0")
+    assert [job.step(10), job.report("b0"), job.step(100), job.end("b0")] == ["+b0", "", "", ""]
+
+
 def test_a_host_that_dies_is_left_even_if_its_newcomer_exits_first():
     job = Simulation({"a": 1, "b": 2}, 3, 1)
     job.discover(a=1, b=3)
@@ -159,7 +179,7 @@ def test_a_host_that_dies_is_one_reset():
 def test_newcomers_alone_are_no_job():
     job = Simulation({"a": 1}, 1, 1)
     job.discover(a=1, b=1)
-    assert job.end("a0") == ""
+    assert job.end("a0") == "" and job.decision.is_in_doubt
     assert "no rank is left" in job.step(10)
 
 
@@ -183,6 +203,12 @@ def test_a_free_slot_replaces_that_of_a_rank_that_has_left_the_same_host():
     assert job.end("a2") == ""  # A newcomer has failed, so a3 is not tried.
     job.driver.expect_no_more_slots()
     assert job.step() == "the job needs 2 slots and has 1"
+
+
+def test_ranks_that_leave_a_host_are_replaced_on_another_if_there_is_one():
+    job = Simulation({"a": 4, "b": 4}, 2, 1, 2)
+    assert [job.end("a1", True, "left"), job.report("b0")] == ["+b0", ""]
+    assert job.end("a0", True, "left") == "+b1"
 
 
 def formed(job, names):
@@ -253,6 +279,14 @@ def test_all_ranks_may_exit_well_during_the_training():
     job = Simulation({"a": 2}, 2, 2, reset_limit=0)
     formed(job, "a0 a1")
     assert [job.end("a0", True), job.step(100), job.end("a1", True)] == ["", "", "over"]
+
+
+def test_the_ranks_may_exit_well_even_if_their_slots_end_with_them():
+    job = Simulation({"a": 1, "b": 1}, 2, 2, reset_limit=0)  # Spark's tasks are such slots.
+    formed(job, "a0 b0")
+    job.driver.set_hosts({"a": 1})
+    job.driver.expect_no_more_slots()
+    assert [job.end("b0", True), job.step(100), job.end("a0", True)] == ["", "", "over"]
 
 
 def test_the_end_of_the_training_ends_all_changes():

@@ -107,6 +107,31 @@ print("epoch", elastic.run(lambda state: state.epoch)(state))
     assert hvrun(3, "--min-np", "2", PYTHON, "-c", program).stdout.count("epoch 7") == 2
 
 
+def test_a_custom_state_is_not_saved_before_its_first_sync_and_survives_a_loss_in_it():
+    program = """
+import os
+from hvcore import _horovod as hvd
+from hvcore._horovod import elastic
+class State(elastic.State):
+    saved = epoch = 0
+    def save(self):
+        assert self.has_synced
+        self.saved = self.epoch
+    def restore(self):
+        self.epoch = self.saved
+    def sync(self):
+        self.epoch, self.has_synced = hvd.broadcast_object(self.epoch), True
+hvd.init()
+state = State()
+if hvd.rank() == 0:
+    state.epoch = 7
+if hvd.rank() == 2:
+    os._exit(1)
+print("saved", elastic.run(lambda state: state.saved)(state))
+"""
+    assert hvrun(3, "--min-np", "2", PYTHON, "-c", program).stdout.count("saved 7") == 2
+
+
 def test_a_daemon_thread_does_not_spoil_the_exit():
     program = """
 import hvcore, threading

@@ -2,20 +2,28 @@
 
 import functools
 import itertools
+import pickle
+import queue
 import random
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
+import ray
+
+from ..run._call import RankError
 from ..run._driver import Driver
 from ..run._limits import Limits
+from ..run._process_groups import start_thread
 from ._discovery import find_slots
 from ._elastic_run import DISCOVERY_INTERVAL, Callback, ElasticPlan, ElasticRun, say
 from ._reservations import Reservations
 from ._settings import HostDiscovery, Resources
+
+Result = TypeVar("Result")
 
 # A job that cannot start yet frees its slots after about this many seconds, and then less often.
 _TIME_TO_HOLD = 2.0
@@ -38,6 +46,8 @@ class ElasticWorkers:
         self._plan = ElasticPlan(
             limits, resources, variables, start_timeout, find, self._reservations
         )
+        self._run: ElasticRun | None = None
+        self._background: Future[Any] = Future()  # This is the last work on the reservations.
         # Ray would keep the groups of a dropped executor until the whole program ends.
         weakref.finalize(self, self._reservations.release).atexit = False
 
@@ -51,9 +61,7 @@ class ElasticWorkers:
         next_release = _TIME_TO_HOLD * random.uniform(1, 2)
         for attempt in itertools.count():
             hosts = self._plan.find_slots()
-            # KeyboardInterrupt cannot reach another thread, and so cannot make it lose a group.
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(self._reserve_on, hosts).result()
+            self._in_background(functools.partial(self._reserve_on, hosts)).result()
             found, waited = len(self._reservations.slots), time.monotonic() - started
             if found >= needed:
                 break
@@ -77,9 +85,50 @@ class ElasticWorkers:
         self._reservations.update(hosts, driver.permitted_slots(time.monotonic()), occupied=())
 
     def execute(self, call: Callable[[], Any], callbacks: Sequence[Callback]) -> list[Any]:
-        """Runs a job, frees its slots, and returns the results of the workers that finish it."""
+        """Runs a job, frees its slots, and returns the results of the workers that finish it.
+
+        The callbacks may be slow, so they run on this thread and the job's loop on another.
+        """
+        logged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        run = ElasticRun(self._plan, call, logged.put)
         with closing(self):
-            return ElasticRun(self._plan, call, callbacks).results(self.reserve())
+            hosts = self.reserve()
+            self._run = run
+            ending = self._in_background(lambda: run.supervise(hosts))
+            ending.add_done_callback(lambda _: logged.put(None))
+            for values in iter(logged.get, None):
+                for callback in callbacks:
+                    callback(pickle.loads(values))
+            if ending.result().status and (self._run is None or not ray.is_initialized()):
+                raise RankError("the executor or Ray was shut down while the job was running")
+            return ending.result().results(needs_all=False)
 
     def close(self) -> None:
+        """Ends the job, if one is running, and frees the slots."""
+        run, self._run = self._run, None
+        if run is not None:
+            run.stop()
+        self._await_background()
         self._reservations.release()
+
+    def _in_background(self, work: Callable[[], Result]) -> Future[Result]:
+        """Runs `work` on a thread, where KeyboardInterrupt cannot make it lose a placement group.
+
+        The thread is a daemon, because the program would wait at its exit for that of a pool.
+        """
+        self._await_background()
+        future = self._background = Future[Result]()
+        start_thread(self._complete, future, work)
+        return future
+
+    def _complete(self, future: Future[Result], work: Callable[[], Result]) -> None:
+        """This is a method so that the finalizer cannot run before it has returned."""
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    def _await_background(self) -> None:
+        if not self._background.cancel():
+            self._background.exception()

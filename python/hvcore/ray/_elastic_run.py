@@ -1,14 +1,11 @@
 """Runs one call on actors that come and go with the cluster's nodes."""
 
 import functools
-import pickle
-import queue
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -93,15 +90,15 @@ class _Actor:
 class ElasticRun:
     """One job. Each actor has a thread here, which passes its events on to the job's loop.
 
-    That loop has a thread too. The caller's thread runs the callbacks, which may be slow.
+    Those threads call `log` with each pickled dict that a worker has logged.
     """
 
     def __init__(
-        self, plan: ElasticPlan, call: Callable[[], Any], callbacks: Sequence[Callback]
+        self, plan: ElasticPlan, call: Callable[[], Any], log: Callable[[bytes], None]
     ) -> None:
         self._plan = plan
         self._call = ray.put(call)  # Only Ray can pickle the references that a call may hold.
-        self._callbacks = callbacks
+        self._log = log
         self._driver = Driver(plan.limits)
         self._job = Job(self._driver, self._start, say)
         self._actors: list[_Actor] = []  # Only the job's loop uses this.
@@ -109,28 +106,19 @@ class ElasticRun:
         self._threads: list[threading.Thread] = []
         self._has_ended = threading.Event()
         self._is_update_due = threading.Event()
-        self._logged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None is the end.
 
-    def results(self, hosts: dict[str, int]) -> list[Any]:
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                ending = pool.submit(self._supervise, hosts)
-                for values in iter(self._logged.get, None):
-                    for callback in self._callbacks:
-                        callback(pickle.loads(values))
-            except BaseException:
-                self._job.forward(signal.SIGTERM)
-                raise
-        return ending.result().results(needs_all=False)
+    def stop(self) -> None:
+        """Makes supervise() kill the actors and return. Any thread may call this."""
+        self._job.forward(signal.SIGTERM)
 
-    def _supervise(self, hosts: dict[str, int]) -> Ending:
+    def supervise(self, hosts: dict[str, int]) -> Ending:
+        """Runs the job's loop, which has the plan's reservations to itself until it returns."""
         try:
             self._update_slots(hosts)
             self._threads.append(start_thread(self._follow_discovery, hosts))
             return self._job.run()
         finally:
             self._has_ended.set()
-            self._logged.put(None)
             for actor in self._actors:
                 actor.send_signal()
             # A thread that called Ray after the user's ray.shutdown() would start a new cluster.
@@ -140,6 +128,9 @@ class ElasticRun:
     def _follow_discovery(self, hosts: dict[str, int]) -> None:
         problem = None
         while not self._has_ended.wait(DISCOVERY_INTERVAL):
+            if not ray.is_initialized():
+                self.stop()
+                return
             if self._is_update_due.is_set():  # Slow updates must not pile up in the job's loop.
                 continue
             try:
@@ -223,7 +214,7 @@ class ElasticRun:
                     history.append(value)
                     self._job.report(actor.worker, value)
                 else:
-                    self._logged.put(value)
+                    self._log(value)
 
 
 def _known_locations(actors: list[_Actor]) -> list[Location]:

@@ -38,4 +38,5 @@ class Decision:
     cancel: list[Worker] = field(default_factory=list)  # Kill these, which are not in the job.
     notes: list[str] = field(default_factory=list)  # Show these to the user.
     failure: str | None = None  # The job has failed for this reason, so end all workers.
+    is_in_doubt: bool = False  # The job fails unless a newcomer turns out to have its state.
     is_over: bool = False  # The job has failed or finished.

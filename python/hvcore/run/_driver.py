@@ -75,7 +75,8 @@ class Driver:
         self._evacuated: set[str] = set()
         self._wanted: list[Slot] = []  # These slots should have workers. A change is a reset.
         self._given_up: set[Slot] = set()  # The workers of these slots left without being asked.
-        self._unjoined: set[Slot] = set()  # The newcomers of these slots failed to join.
+        self._unjoined: set[Slot] = set()  # Failed newcomers have just cost the job these slots.
+        self._free_replacements = 0  # This many slots may replace those without a reset.
         self._reserved: set[Slot] | None = None  # With None, slots need no reservation.
         self._running: dict[Worker, _Progress] = {}
         self._roster = Roster()
@@ -99,11 +100,15 @@ class Driver:
         self._given_up = set(filter(self._is_listed, self._given_up))
 
     def permitted_slots(self, now: float) -> list[Slot]:
-        """Returns the slots that may have a worker, in the order of their hosts."""
+        """Returns the slots that may have a worker, in the order of their hosts.
+
+        A host that a worker has left without being asked goes last, since it may be about to stop.
+        """
         in_use = {worker.slot for worker in self._staying()}
+        deserted = {host for host, _ in self._given_up}
         permitted: list[Slot] = []
-        for host, count in self._hosts.items():
-            slots: Iterable[Slot] = ((host, index) for index in range(count))
+        for host in sorted(self._hosts, key=deserted.__contains__):
+            slots: Iterable[Slot] = ((host, index) for index in range(self._hosts[host]))
             if self._blacklist.bars(host, now):
                 kept = () if host in self._evacuated else in_use
                 slots = sorted(slot for slot in kept if slot[0] == host and self._is_listed(slot))
@@ -126,8 +131,6 @@ class Driver:
         if progress.state is not _State.CANCELLED:
             progress.state = _STATE_AFTER_REPORT.get(line.partition(" ")[0], progress.state)
             progress.is_rank_0 |= line.startswith("member 0 ")
-        if progress.is_member:
-            self._unjoined.discard(worker.slot)
 
     def exited(self, worker: Worker, succeeded: bool, now: float) -> None:
         """Reports the end of a worker, after the last line of its status file."""
@@ -188,7 +191,7 @@ class Driver:
         if len(slots) >= self._limits.start_size:
             self._wanted = slots[: self._limits.max_size]
             self._start(self._wanted)
-            self._has_begun = True
+            self._has_begun, self._short_since = True, None
 
     def _adjust(self, now: float) -> None:
         self._cancel_excluded(now)
@@ -209,6 +212,9 @@ class Driver:
         listed = [each for each in self._staying() if self._is_listed(each.slot)]
         available = len({*self._wanted, *(each.slot for each in listed)})
         self._await_slots(available, self._limits.min_size, now)
+        # A slot whose newcomers keep failing must not restart the wait each time it comes back.
+        if min(available, len(self._members())) >= self._limits.min_size:
+            self._short_since = None
 
     def _finish(self, now: float) -> None:
         awaited = [each for each in self._running.values() if each.is_member]
@@ -247,6 +253,7 @@ class Driver:
 
     def _await_holder(self, now: float) -> None:
         """Fails the job, unless a newcomer may have taken the state and has yet to report that."""
+        self._next.is_in_doubt = True
         if self._stateless_since is None:
             self._stateless_since = now
         if not self._newcomers() or now - self._stateless_since > _REPORT_DELAY:
@@ -255,13 +262,20 @@ class Driver:
     def _choose_slots(self, now: float) -> None:
         """Updates the wanted slots, which stay the same as far as they can."""
         usable = self._usable_slots(now)
-        is_usable = set(usable).__contains__
+        # The whole job may be ending, so a departure is no change until the others have gone on.
+        is_usable = {*usable, *(each.slot for each in self._departed)}.__contains__
         preferred = [*self._wanted, *(worker.slot for worker in self._staying()), *usable]
         wanted = list(filter(is_usable, dict.fromkeys(preferred)))[: self._limits.max_size]
-        changed = set(wanted).symmetric_difference(self._wanted) - self._unjoined
-        if changed or self._has_lost_worker:
+        self._count_reset(set(wanted) - set(self._wanted), set(self._wanted) - set(wanted))
+        self._wanted = wanted
+
+    def _count_reset(self, added: set[Slot], removed: set[Slot]) -> None:
+        """A newcomer's slot counts when it is added, so its failure and replacement do not."""
+        free = self._free_replacements + len(removed & self._unjoined)
+        if self._has_lost_worker or removed - self._unjoined or len(added) > free:
             self._resets += 1
-        self._wanted, self._has_lost_worker = wanted, False
+        self._free_replacements = max(free - len(added), 0)
+        self._has_lost_worker, self._unjoined = False, set()
         if self._limits.reset_limit is not None and self._resets > self._limits.reset_limit:
             self._fail(f"the job has exceeded its reset limit of {self._limits.reset_limit}")
 
@@ -316,7 +330,6 @@ class Driver:
 
     def _await_slots(self, available: int, needed: int, now: float) -> None:
         if available >= needed:
-            self._short_since = None
             return
         shortage = f"the job needs {needed} slots and has {available}"
         if not self._can_gain_slots:

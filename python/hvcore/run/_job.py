@@ -148,6 +148,7 @@ class Job:
         self._scheduled_signals: list[tuple[float, signal.Signals]] = []
         self._is_over = False  # The driver has nothing more to decide.
         self._is_stopping = False  # A signal that ends ranks has been sent.
+        self._answers_by_leaving = False  # A rank has left since that signal.
         self._ending = Ending()
 
     def call_soon(self, function: Callable[[], None]) -> None:
@@ -197,7 +198,8 @@ class Job:
             self._stop(failed.status if failed else 1, _TIME_TO_REPORT if failed else 0)
             return
         if failed:
-            self._say(f"{failed}; the others go on" if failed.was_reached else str(failed))
+            goes_on = failed.was_reached and not decision.is_in_doubt
+            self._say(f"{failed}; the others go on" if goes_on else str(failed))
         self._carry_out(decision)
 
     def _carry_out(self, decision: Decision) -> None:
@@ -234,7 +236,8 @@ class Job:
             # Later failures are reported too, since the rank at fault may not be the first to exit.
             if has_failed:
                 self._ending.reports.append(f"{exit_} as well")
-            if exit_.has_left and self._is_stopping and len(self._running) == 1:
+            self._answers_by_leaving |= exit_.has_left and self._is_stopping
+            if self._answers_by_leaving and len(self._running) == 1:
                 self._kill_last_rank()
             return
         if exit_.was_reached:

@@ -200,7 +200,7 @@ def test_an_elastic_executor_holds_its_slots_from_start_to_shutdown():
 
 def test_a_dropped_executor_frees_its_slots():
     RayExecutor(min_workers=4).start()
-    assert groups_in_state("CREATED") == []
+    await_true(lambda: groups_in_state("CREATED") == [])
 
 
 def test_a_job_that_cannot_start_does_not_keep_its_slots_from_others():
@@ -260,10 +260,18 @@ def test_the_slot_of_a_failed_rank_is_freed_and_replaced_on_another_node(capsys)
     assert "in raise_an_error" in capsys.readouterr().err
 
 
-def test_an_error_in_a_callback_ends_the_job():
-    with started(min_workers=1, max_workers=1) as executor, pytest.raises(KeyError):
-        arguments = [lambda _: False, ranks.log_sizes]
-        executor.run(ranks.step_until, arguments, callbacks=[lambda _: ranks.raise_an_error()])
+def test_a_callback_can_end_the_job():
+    arguments = [lambda _: False, ranks.log_sizes]
+    with started(min_workers=1, max_workers=1) as executor:
+        with pytest.raises(KeyError):
+            executor.run(ranks.step_until, arguments, callbacks=[lambda _: ranks.raise_an_error()])
+
+        def shut_down(_):
+            executor.shutdown()
+            assert groups_in_state("CREATED") == []
+
+        with pytest.raises(RankError, match="shut down while the job was running"):
+            executor.run(ranks.step_until, arguments, callbacks=[shut_down])
 
 
 def test_an_elastic_job_follows_the_discovery():

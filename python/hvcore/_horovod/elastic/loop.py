@@ -53,6 +53,8 @@ class _Loop:
         if self._is_too_small():
             raise UsageError(f"the job has {world().size} ranks, fewer than HVCORE_MIN_SIZE")
         self._has_commit = not is_newcomer()
+        # A script's own save may rely on its sync, or overwrite a file that its sync reads.
+        self._is_first_save_deferred = not is_newcomer() and handover.portable(state) is None
         self._is_resize_due = False
         self._recoveries = 0
         self._unjudged_stall: CollectiveError | None = None
@@ -64,12 +66,15 @@ class _Loop:
         if is_newcomer():
             self._enter()
             prepare = self._go_on
-        else:
+        elif not self._is_first_save_deferred:
             # A loss in the first sync must not undo what the script has set since the last save.
             self._state.save()
         while True:
             try:
                 prepare()
+                if self._is_first_save_deferred:
+                    self._state.save()
+                    self._is_first_save_deferred = False
                 while self._settle():
                     self._resize()
                 return self._attempt(train)
@@ -140,6 +145,8 @@ class _Loop:
         """Replaces the world by the survivors and restores the state, or raises `cause`."""
         self._is_resize_due = False
         membership, before = self._membership, world().size
+        # Rank 0 is the source of a sync, so a failed one has left its state as it was.
+        must_keep_state = self._is_first_save_deferred and world().rank == 0
         if self._recoveries >= membership.max_resets:
             self._give_up(cause, f"HVCORE_MAX_RESETS is {membership.max_resets}")
         worlds.shrink_world(str(cause))
@@ -150,7 +157,7 @@ class _Loop:
             self._give_up(cause, _DEADLOCK)  # The ranks cannot even compare their commits.
         self._unjudged_stall = cause if is_stall else None
         self._recoveries += 1
-        if self._has_commit:
+        if self._has_commit and not must_keep_state:
             self._state.restore()
 
     def _go_on(self, needs_sync: bool = False) -> None:
