@@ -180,7 +180,7 @@ class ElasticRun:
             what = describe_status(status)
             if outcome is not None and outcome.has_failed:  # The job may go on without this rank.
                 say(str(outcome.error(worker.number)))
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # ray.shutdown() makes ray.get() raise the latter.
             what = f"{'was lost' if has_begun else 'could not be started'} ({error})"
         description = f"on {worker.place.host_name} {what}"
         try:
