@@ -132,6 +132,20 @@ def test_newcomers_that_keep_failing_do_not_restart_the_elastic_timeout():
     assert "elastic timeout of 25 s" in job.step(5)
 
 
+def test_the_elastic_timeout_stands_still_while_a_newcomer_starts():
+    job = Simulation({"a": 1, "b": 1}, 2, 2, timeout=25)
+    job.end("b0")
+    assert [job.step(10), job.discover(a=1, c=1), job.step(100)] == ["", "+c0", ""]
+    assert [job.discover(a=1), job.step(14)] == ["xc0", ""]
+    assert "elastic timeout of 25 s" in job.step(1)
+
+
+def test_a_new_host_that_dies_is_one_reset():
+    job = Simulation({"a": 1}, 1, 1, reset_limit=1)
+    job.discover(a=1, b=3)
+    assert [job.end("b0"), job.discover(a=1)] == ["", "xb1 xb2"]
+
+
 def test_a_newcomer_that_joins_restarts_the_elastic_timeout():
     job = Simulation({"a": 1, "b": 1}, 2, 2, timeout=25, cooldown=(10, 10))
     job.end("b0")
@@ -273,6 +287,12 @@ def test_a_rank_that_exits_well_during_the_training_has_left():
     assert job.discover(a=1, b=1, c=1) == "+c0"
     job.end("c0")
     assert "elastic timeout of 5 s" in job.step(5)
+
+
+def test_a_host_that_dies_is_one_reset_even_if_one_of_its_ranks_exits_well():
+    job = Simulation({"a": 2, "b": 2}, 4, 1, reset_limit=1)
+    formed(job, "a0 a1 b0 b1")
+    assert [job.end("b0", True), job.end("b1"), formed(job, "a0 a1")] == ["", "", ""]
 
 
 def test_all_ranks_may_exit_well_during_the_training():

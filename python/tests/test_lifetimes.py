@@ -113,7 +113,7 @@ import os
 from hvcore import _horovod as hvd
 from hvcore._horovod import elastic
 class State(elastic.State):
-    saved = epoch = 0
+    epoch = 0
     def save(self):
         assert self.has_synced
         self.saved = self.epoch

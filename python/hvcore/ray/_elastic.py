@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 # A job that cannot start yet frees its slots after about this many seconds, and then less often.
 _TIME_TO_HOLD = 2.0
 
+_SHUT_DOWN = "the executor or Ray was shut down while the job was running"
+
 
 class ElasticWorkers:
     """Runs one elastic job after another. `discovery` may replace Ray's own list of slots."""
@@ -57,9 +59,11 @@ class ElasticWorkers:
         If this fails, call close().
         """
         needed, resources = self._limits.start_size, self._plan.resources
-        started = time.monotonic()
+        started, run = time.monotonic(), self._run
         next_release = _TIME_TO_HOLD * random.uniform(1, 2)
         for attempt in itertools.count():
+            if self._run is not run:  # Another thread has called close().
+                raise RankError(_SHUT_DOWN)
             hosts = self._plan.find_slots()
             self._in_background(functools.partial(self._reserve_on, hosts)).result()
             found, waited = len(self._reservations.slots), time.monotonic() - started
@@ -90,17 +94,16 @@ class ElasticWorkers:
         The callbacks may be slow, so they run on this thread and the job's loop on another.
         """
         logged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        run = ElasticRun(self._plan, call, logged.put)
         with closing(self):
+            run = self._run = ElasticRun(self._plan, call, logged.put)
             hosts = self.reserve()
-            self._run = run
             ending = self._in_background(lambda: run.supervise(hosts))
             ending.add_done_callback(lambda _: logged.put(None))
             for values in iter(logged.get, None):
                 for callback in callbacks:
                     callback(pickle.loads(values))
             if ending.result().status and (self._run is None or not ray.is_initialized()):
-                raise RankError("the executor or Ray was shut down while the job was running")
+                raise RankError(_SHUT_DOWN)
             return ending.result().results(needs_all=False)
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from ._blacklist import Blacklist
 from ._decision import Decision, Slot, Worker
 from ._layout import lay_out
 from ._limits import Limits
+from ._resets import ResetCounter
 from ._roster import Roster
 
 # A worker's report may be this many seconds late.
@@ -75,8 +76,6 @@ class Driver:
         self._evacuated: set[str] = set()
         self._wanted: list[Slot] = []  # These slots should have workers. A change is a reset.
         self._given_up: set[Slot] = set()  # The workers of these slots left without being asked.
-        self._unjoined: set[Slot] = set()  # Failed newcomers have just cost the job these slots.
-        self._free_replacements = 0  # This many slots may replace those without a reset.
         self._reserved: set[Slot] | None = None  # With None, slots need no reservation.
         self._running: dict[Worker, _Progress] = {}
         self._roster = Roster()
@@ -84,12 +83,12 @@ class Driver:
         self._departed: list[Worker] = []
         self._started = 0
         self._successes = 0
-        self._resets = 0
+        self._resets = ResetCounter()
         self._has_begun = False
-        self._has_lost_worker = False  # This is a loss that has not been counted as a reset yet.
         self._has_succeeded = False  # The program has ended well without reporting that.
         self._has_trained = False  # A member has exited after the end of the training.
-        self._short_since: float | None = None
+        self._time_short = 0.0  # The job has lacked slots for this long since it could last train.
+        self._last_seen_short: float | None = None
         self._stateless_since: float | None = None
         self._last_exit = 0.0
         self._next = Decision()
@@ -131,6 +130,8 @@ class Driver:
         if progress.state is not _State.CANCELLED:
             progress.state = _STATE_AFTER_REPORT.get(line.partition(" ")[0], progress.state)
             progress.is_rank_0 |= line.startswith("member 0 ")
+        if progress.is_member:
+            self._resets.unjoined.discard(worker.slot)
 
     def exited(self, worker: Worker, succeeded: bool, now: float) -> None:
         """Reports the end of a worker, after the last line of its status file."""
@@ -167,7 +168,7 @@ class Driver:
         if must_restart:
             self._next.notes.append("the job starts again without that host")
             self._cancel(list(self._running))
-            self._has_begun = self._has_lost_worker = False
+            self._has_begun = self._resets.has_lost_member = False
 
     def decide(self, now: float) -> Decision:
         """Returns what to do. Call it after each report, and about once a second."""
@@ -191,7 +192,7 @@ class Driver:
         if len(slots) >= self._limits.start_size:
             self._wanted = slots[: self._limits.max_size]
             self._start(self._wanted)
-            self._has_begun, self._short_since = True, None
+            self._has_begun, self._time_short = True, 0.0
 
     def _adjust(self, now: float) -> None:
         self._cancel_excluded(now)
@@ -213,8 +214,9 @@ class Driver:
         available = len({*self._wanted, *(each.slot for each in listed)})
         self._await_slots(available, self._limits.min_size, now)
         # A slot whose newcomers keep failing must not restart the wait each time it comes back.
-        if min(available, len(self._members())) >= self._limits.min_size:
-            self._short_since = None
+        working = sum(self._is_listed(each.slot) for each in self._holders())
+        if min(available, working) >= self._limits.min_size:
+            self._time_short = 0.0
 
     def _finish(self, now: float) -> None:
         awaited = [each for each in self._running.values() if each.is_member]
@@ -263,20 +265,13 @@ class Driver:
         """Updates the wanted slots, which stay the same as far as they can."""
         usable = self._usable_slots(now)
         # The whole job may be ending, so a departure is no change until the others have gone on.
-        is_usable = {*usable, *(each.slot for each in self._departed)}.__contains__
+        retained = {each.slot for each in self._departed}.difference(usable)
+        is_usable = retained.union(usable).__contains__
         preferred = [*self._wanted, *(worker.slot for worker in self._staying()), *usable]
         wanted = list(filter(is_usable, dict.fromkeys(preferred)))[: self._limits.max_size]
-        self._count_reset(set(wanted) - set(self._wanted), set(self._wanted) - set(wanted))
+        self._resets.update(set(self._wanted), set(wanted), retained)
         self._wanted = wanted
-
-    def _count_reset(self, added: set[Slot], removed: set[Slot]) -> None:
-        """A newcomer's slot counts when it is added, so its failure and replacement do not."""
-        free = self._free_replacements + len(removed & self._unjoined)
-        if self._has_lost_worker or removed - self._unjoined or len(added) > free:
-            self._resets += 1
-        self._free_replacements = max(free - len(added), 0)
-        self._has_lost_worker, self._unjoined = False, set()
-        if self._limits.reset_limit is not None and self._resets > self._limits.reset_limit:
+        if self._limits.reset_limit is not None and self._resets.count > self._limits.reset_limit:
             self._fail(f"the job has exceeded its reset limit of {self._limits.reset_limit}")
 
     def _release(self) -> None:
@@ -329,26 +324,30 @@ class Driver:
             self._next.start.append(worker)
 
     def _await_slots(self, available: int, needed: int, now: float) -> None:
+        was_short_at = self._last_seen_short
+        if was_short_at is not None:
+            self._time_short += now - was_short_at
+        self._last_seen_short = now if available < needed else None
         if available >= needed:
             return
         shortage = f"the job needs {needed} slots and has {available}"
         if not self._can_gain_slots:
             self._fail(shortage)
-        elif self._short_since is None:
-            self._short_since = now
-            self._next.notes.append(f"{shortage}; waiting up to {self._limits.timeout:g} s")
-        elif now - self._short_since >= self._limits.timeout:
+        elif self._time_short >= self._limits.timeout:
             self._fail(f"{shortage} after the elastic timeout of {self._limits.timeout:g} s")
+        elif was_short_at is None:
+            remaining = self._limits.timeout - self._time_short
+            self._next.notes.append(f"{shortage}; waiting up to {remaining:g} s")
 
     def _handle_failure(self, worker: Worker, was_member: bool, now: float) -> None:
         """Bars the worker's host. A newcomer's failure costs the job no rank and no reset."""
         host = worker.place.host_name
         if not was_member:
             on_host = {slot for slot in self._wanted if slot[0] == host}
-            self._unjoined |= on_host - {each.slot for each in self._holders()}
+            self._resets.unjoined |= on_host - {each.slot for each in self._holders()}
         if not self._uses_blacklist:
             self._given_up.add(worker.slot)
-            self._has_lost_worker |= was_member
+            self._resets.has_lost_member |= was_member
             return
         if seconds := self._blacklist.add(host, worker.number, self._started, now):
             self._evacuated.discard(host)
@@ -357,7 +356,7 @@ class Driver:
             self._next.notes.append(f"host {host} is blacklisted for {period}{effect}")
         if was_member and host not in self._evacuated:
             self._evacuated.add(host)
-            self._has_lost_worker = True
+            self._resets.has_lost_member = True
 
     def _is_finishing(self) -> bool:
         has_reported = any(each.state is _State.FINISHED for each in self._running.values())

@@ -128,7 +128,8 @@ def _outcomes(exits: Iterable[Exit]) -> dict[int, Outcome]:
 class Job:
     """Runs a job. `start` starts a worker, and `say` shows a message to the user.
 
-    Each worker must lead to one call of exited(). Any thread may call the methods other than run().
+    Each worker must lead to one call of exited() or handle_exit(). Any thread may call the methods
+    other than run() and handle_exit().
     """
 
     def __init__(
@@ -160,7 +161,7 @@ class Job:
         self.call_soon(lambda: self._handle_report(worker, line))
 
     def exited(self, exit_: Exit) -> None:
-        self.call_soon(lambda: self._handle_exit(exit_))
+        self.call_soon(lambda: self.handle_exit(exit_))
 
     def forward(self, number: signal.Signals) -> None:
         """Sends a signal to all workers. A signal handler may call this."""
@@ -220,10 +221,12 @@ class Job:
     def _handle_report(self, worker: Worker, line: str) -> None:
         if worker in self._running:
             self._lines_reported[worker] += 1
+            self._answers_by_leaving |= line == "left" and self._is_stopping
             self._ending.roster.report(worker.number, line)
             self._driver.report(worker, line)
 
-    def _handle_exit(self, exit_: Exit) -> None:
+    def handle_exit(self, exit_: Exit) -> None:
+        """Does at once what exited() leaves to the loop. Call it only on the loop's thread."""
         worker = exit_.worker
         for line in exit_.history[self._lines_reported[worker] :]:
             self._handle_report(worker, line)
@@ -236,7 +239,6 @@ class Job:
             # Later failures are reported too, since the rank at fault may not be the first to exit.
             if has_failed:
                 self._ending.reports.append(f"{exit_} as well")
-            self._answers_by_leaving |= exit_.has_left and self._is_stopping
             if self._answers_by_leaving and len(self._running) == 1:
                 self._kill_last_rank()
             return

@@ -111,7 +111,7 @@ class Launch:
         with self._changed:
             self._connected.append(attempt)
             self._changed.notify()
-        self._job.call_soon(self._offer_connected)
+        self._job.call_soon(lambda: self._offer([*self._offered.values(), attempt]))
         try:
             attempt.follow(self._console, self._job.report)
         finally:
@@ -120,7 +120,8 @@ class Launch:
             self._job.call_soon(lambda: self._handle_end(attempt))
 
     def _handle_end(self, attempt: Attempt) -> None:
-        self._offer_connected()
+        """Withdraws the attempt's slot and reports its exit, with no decision between the two."""
+        self._offer([each for each in self._offered.values() if each is not attempt])
         if attempt.worker is not None:
             exit_ = attempt.describe_exit(attempt.worker)
             self._finished += exit_.status == 0
@@ -128,11 +129,7 @@ class Launch:
             remaining = self._task_count - self._finished
             if self._driver and self._limits and remaining < self._limits.min_size:
                 self._driver.expect_no_more_slots()
-            self._job.exited(exit_)
-
-    def _offer_connected(self) -> None:
-        with self._changed:
-            self._offer(self._connected)
+            self._job.handle_exit(exit_)
 
     def _offer(self, attempts: list[Attempt]) -> None:
         if self._driver is not None:

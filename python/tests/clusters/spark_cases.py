@@ -193,11 +193,12 @@ class TestOnTheCluster:
         with pytest.raises(RankError, match=r"needs 2 slots and has 1$"):
             hvcore.spark.run_elastic(ranks.step_until, [lambda _: False, after_step], num_proc=2)
 
-    def test_ranks_that_stop_early_may_return_at_different_times(self):
+    @pytest.mark.parametrize("delay", [0, 1])
+    def test_ranks_that_stop_early_may_return_at_any_time(self, delay):
         def work():
             with pytest.raises(KeyError):
                 ranks.step_until(lambda _: False, lambda _: ranks.raise_an_error())
-            time.sleep(1 - ranks.hvd.rank())
+            time.sleep(delay * ranks.hvd.rank())
             return ranks.hvd.rank()
 
         assert hvcore.spark.run_elastic(work, num_proc=2) == [0, 1]

@@ -54,7 +54,7 @@ class _Loop:
             raise UsageError(f"the job has {world().size} ranks, fewer than HVCORE_MIN_SIZE")
         self._has_commit = not is_newcomer()
         # A script's own save may rely on its sync, or overwrite a file that its sync reads.
-        self._is_first_save_deferred = not is_newcomer() and handover.portable(state) is None
+        self._is_first_save_deferred = not is_newcomer() and state._is_customized("save")
         self._is_resize_due = False
         self._recoveries = 0
         self._unjudged_stall: CollectiveError | None = None
@@ -145,8 +145,6 @@ class _Loop:
         """Replaces the world by the survivors and restores the state, or raises `cause`."""
         self._is_resize_due = False
         membership, before = self._membership, world().size
-        # Rank 0 is the source of a sync, so a failed one has left its state as it was.
-        must_keep_state = self._is_first_save_deferred and world().rank == 0
         if self._recoveries >= membership.max_resets:
             self._give_up(cause, f"HVCORE_MAX_RESETS is {membership.max_resets}")
         worlds.shrink_world(str(cause))
@@ -157,7 +155,7 @@ class _Loop:
             self._give_up(cause, _DEADLOCK)  # The ranks cannot even compare their commits.
         self._unjudged_stall = cause if is_stall else None
         self._recoveries += 1
-        if self._has_commit and not must_keep_state:
+        if self._has_commit and not self._is_first_save_deferred:
             self._state.restore()
 
     def _go_on(self, needs_sync: bool = False) -> None:
