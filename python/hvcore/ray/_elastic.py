@@ -49,6 +49,7 @@ class ElasticWorkers:
             limits, resources, variables, start_timeout, find, self._reservations
         )
         self._run: ElasticRun | None = None
+        self._is_closed = False  # close() has been called since the last job began.
         self._background: Future[Any] = Future()  # This is the last work on the reservations.
         # Ray would keep the groups of a dropped executor until the whole program ends.
         weakref.finalize(self, self._reservations.release).atexit = False
@@ -59,10 +60,10 @@ class ElasticWorkers:
         If this fails, call close().
         """
         needed, resources = self._limits.start_size, self._plan.resources
-        started, run = time.monotonic(), self._run
+        started = time.monotonic()
         next_release = _TIME_TO_HOLD * random.uniform(1, 2)
         for attempt in itertools.count():
-            if self._run is not run:  # Another thread has called close().
+            if self._is_closed:
                 raise RankError(_SHUT_DOWN)
             hosts = self._plan.find_slots()
             self._in_background(functools.partial(self._reserve_on, hosts)).result()
@@ -94,6 +95,7 @@ class ElasticWorkers:
         The callbacks may be slow, so they run on this thread and the job's loop on another.
         """
         logged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._is_closed = False
         with closing(self):
             run = self._run = ElasticRun(self._plan, call, logged.put)
             hosts = self.reserve()
@@ -102,16 +104,17 @@ class ElasticWorkers:
             for values in iter(logged.get, None):
                 for callback in callbacks:
                     callback(pickle.loads(values))
-            if ending.result().status and (self._run is None or not ray.is_initialized()):
+            if ending.result().status and (self._is_closed or not ray.is_initialized()):
                 raise RankError(_SHUT_DOWN)
             return ending.result().results(needs_all=False)
 
     def close(self) -> None:
-        """Ends the job, if one is running, and frees the slots."""
-        run, self._run = self._run, None
-        if run is not None:
+        """Ends any job and frees the slots. If it is interrupted, a second call does the rest."""
+        self._is_closed = True
+        if run := self._run:
             run.stop()
         self._await_background()
+        self._run = None
         self._reservations.release()
 
     def _in_background(self, work: Callable[[], Result]) -> Future[Result]:

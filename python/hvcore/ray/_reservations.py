@@ -81,12 +81,11 @@ class Reservations:
             self._replace_requests(self._standing_requests(hosts))
 
     def release(self) -> None:
-        """Frees all slots and withdraws all requests."""
-        groups = [*self._pending, *self.groups]
-        self._pending, self._held = {}, {}
+        """Frees all slots and withdraws all requests. If it is interrupted, call it again."""
         if ray.is_initialized():  # Otherwise they have ended, and a call would start a new cluster.
-            for group in groups:
+            for group in [*self._pending, *self.groups]:
                 ray.util.remove_placement_group(group)
+        self._pending, self._held = {}, {}
 
     def _spare(self) -> list[Slot]:
         return [slot for slot in self._permitted if slot not in self._held]
