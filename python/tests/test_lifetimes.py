@@ -91,27 +91,30 @@ def test_elastic_training_loses_a_rank_and_no_sample():
     assert "rank 0" in done.stderr
 
 
-def test_a_loss_in_the_first_sync_keeps_what_rank_0_has_loaded():
-    program = """
+def output_after_a_loss_in_the_first_sync(make_state, attribute):
+    """Rank 0 sets the epoch to 7, rank 2 dies, and the survivors print an attribute of `state`."""
+    program = f"""
 import os
 from hvcore import _horovod as hvd
 from hvcore._horovod import elastic
 hvd.init()
-state = elastic.ObjectState(epoch=0)
+{make_state}
 if hvd.rank() == 0:
     state.epoch = 7
 if hvd.rank() == 2:
     os._exit(1)
-print("epoch", elastic.run(lambda state: state.epoch)(state))
+print("{attribute}", elastic.run(lambda state: state.{attribute})(state))
 """
-    assert hvrun(3, "--min-np", "2", PYTHON, "-c", program).stdout.count("epoch 7") == 2
+    return hvrun(3, "--min-np", "2", PYTHON, "-c", program).stdout
+
+
+def test_a_loss_in_the_first_sync_keeps_what_rank_0_has_loaded():
+    make_state = "state = elastic.ObjectState(epoch=0)"
+    assert output_after_a_loss_in_the_first_sync(make_state, "epoch").count("epoch 7") == 2
 
 
 def test_a_custom_state_is_not_saved_before_its_first_sync_and_survives_a_loss_in_it():
-    program = """
-import os
-from hvcore import _horovod as hvd
-from hvcore._horovod import elastic
+    make_state = """
 class State(elastic.State):
     epoch = 0
     def save(self):
@@ -121,15 +124,9 @@ class State(elastic.State):
         self.epoch = self.saved
     def sync(self):
         self.epoch, self.has_synced = hvd.broadcast_object(self.epoch), True
-hvd.init()
 state = State()
-if hvd.rank() == 0:
-    state.epoch = 7
-if hvd.rank() == 2:
-    os._exit(1)
-print("saved", elastic.run(lambda state: state.saved)(state))
 """
-    assert hvrun(3, "--min-np", "2", PYTHON, "-c", program).stdout.count("saved 7") == 2
+    assert output_after_a_loss_in_the_first_sync(make_state, "saved").count("saved 7") == 2
 
 
 def test_a_daemon_thread_does_not_spoil_the_exit():
