@@ -9,9 +9,15 @@ PYTHON = sys.executable
 
 
 def run(*command, status=0, **options):
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=240, **options
-    )
+    try:
+        done = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, timeout=240, **options
+        )
+    except subprocess.TimeoutExpired as expired:
+        # The exception's message leaves the output out.
+        for output in filter(None, [expired.stdout, expired.stderr]):
+            print(output.decode(errors="replace"))
+        raise
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

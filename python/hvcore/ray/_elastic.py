@@ -27,6 +27,8 @@ Result = TypeVar("Result")
 
 # A job that cannot start yet frees its slots after about this many seconds, and then less often.
 _TIME_TO_HOLD = 2.0
+# Ray may need this many seconds to grant a freed slot to a job that is waiting for it.
+_TIME_TO_PASS_ON = 1.5
 
 _SHUT_DOWN = "the executor or Ray was shut down while the job was running"
 
@@ -80,6 +82,7 @@ class ElasticWorkers:
                 say(f"{shortage}; waiting up to {self._limits.timeout:g} s")
             if found and waited >= next_release:  # Two jobs may each hold what the other lacks.
                 self._reservations.release()
+                time.sleep(_TIME_TO_PASS_ON)
                 next_release = waited * random.uniform(1.5, 2.5)
             time.sleep(DISCOVERY_INTERVAL * random.uniform(0.5, 1.5))
         return hosts

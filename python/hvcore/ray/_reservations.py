@@ -1,6 +1,5 @@
 """Reserves the slots of an elastic job, with a placement group for each."""
 
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +10,9 @@ from ray.util.placement_group import PlacementGroup
 
 from ..run._decision import Slot
 from ..run._limits import Limits
+from ._groups import await_answers, remove_groups
 from ._settings import Resources
 
-# Ray grants a request within this many seconds if it has room.
-_TIME_TO_GRANT = 1.0
-_POLLING_INTERVAL = 0.02
 # The job asks at once for at most this many slots that the cluster does not have yet.
 _MOST_NEW_SLOTS = 64
 
@@ -67,24 +64,28 @@ class Reservations:
         """Reserves `permitted` slots of the `hosts` up to the maximum, and frees the others.
 
         It keeps the `occupied` ones, because removing a placement group kills its actor. If it
-        makes new requests, it waits briefly for them.
+        changes its requests, it waits for Ray's answers, which may take a few seconds.
         """
         self._permitted = permitted
         self._addresses = {
             node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]
         }
         self._free_unwanted(occupied)
-        self._collect()
+        for group in list(self._pending):
+            self._collect(group)
         if Counter(self._pending.values()) != Counter(self._standing_requests(hosts)):
+            self._withdraw_requests()
             # Ray would spread the slots over the nodes, so the job first tries to fill each node.
-            self._replace_requests(_Request(host) for host, _ in self._spare()[: self._missing()])
-            self._replace_requests(self._standing_requests(hosts))
+            self._request(_Request(host) for host, _ in self._spare()[: self._missing()])
+            self._withdraw_requests()
+            self._request(self._standing_requests(hosts))
+            for group in await_answers(self._pending):
+                self._collect(group)
 
     def release(self) -> None:
         """Frees all slots and withdraws all requests. If it is interrupted, call it again."""
-        if ray.is_initialized():  # Otherwise they have ended, and a call would start a new cluster.
-            for group in [*self._pending, *self.groups]:
-                ray.util.remove_placement_group(group)
+        remove_groups(self._pending)  # Ray would otherwise grant them the slots that come free.
+        remove_groups(self.groups)
         self._pending, self._held = {}, {}
 
     def _spare(self) -> list[Slot]:
@@ -113,18 +114,21 @@ class Reservations:
         alive = [slot for slot, each in self._held.items() if each.node_id in self._addresses]
         usable = sorted(set(alive).intersection(self._permitted), key=lambda s: s not in occupied)
         kept = set(alive).intersection(occupied).union(usable[: self._max_size])
-        for slot in set(self._held) - kept:
-            ray.util.remove_placement_group(self._held.pop(slot).group)
+        unwanted = [self._held.pop(slot) for slot in set(self._held) - kept]
+        remove_groups(each.group for each in unwanted)
 
-    def _replace_requests(self, requests: Iterable[_Request]) -> None:
-        while self._pending:
-            ray.util.remove_placement_group(self._pending.popitem()[0])
-        for request in requests:
-            self._pending[self._make_group(request)] = request
-        deadline = time.monotonic() + _TIME_TO_GRANT
-        while self._pending and time.monotonic() < deadline:
-            time.sleep(_POLLING_INTERVAL)
-            self._collect()
+    def _request(self, requests: Iterable[_Request]) -> None:
+        if ray.is_initialized():  # Otherwise a call would start a new cluster.
+            for request in requests:
+                self._pending[self._make_group(request)] = request
+
+    def _withdraw_requests(self) -> None:
+        """Waits for Ray's next answer to each request, and withdraws those that it refuses."""
+        for group in await_answers(self._pending):
+            self._collect(group)
+            if group in self._pending:
+                ray.util.remove_placement_group(group)
+                del self._pending[group]
 
     def _make_group(self, request: _Request) -> PlacementGroup:
         bundle = self._resources.bundle()
@@ -135,19 +139,16 @@ class Reservations:
             [bundle], bundle_label_selector=[selector] if request.excluded else None
         )
 
-    def _collect(self) -> None:
-        """Makes a slot of each group that Ray has placed, or removes it if the job has no use."""
-        spare, missing = self._spare(), self._missing()
-        for group in list(self._pending):
-            table = ray.util.placement_group_table(group)
-            if table["state"] != "CREATED":
-                continue
-            node_id = table["bundles_to_node_id"][0]
-            slot = next((each for each in spare if each[0] == self._addresses.get(node_id)), None)
-            if slot is not None and missing:
-                self._held[slot] = _Reservation(group, node_id)
-                spare.remove(slot)
-                missing -= 1
-            else:
-                ray.util.remove_placement_group(group)
-            del self._pending[group]
+    def _collect(self, group: PlacementGroup) -> None:
+        """If Ray has placed the group, makes a slot of it, or removes it if the job has no use."""
+        table = ray.util.placement_group_table(group)
+        if table["state"] != "CREATED":
+            return
+        node_id = table["bundles_to_node_id"][0]
+        host = self._addresses.get(node_id)
+        slot = next((each for each in self._spare() if each[0] == host), None)
+        if slot is not None and self._missing():
+            self._held[slot] = _Reservation(group, node_id)
+        else:
+            ray.util.remove_placement_group(group)
+        del self._pending[group]

@@ -17,6 +17,7 @@ from .._cluster.variables import by_host, places_of, shared_variables
 from ..run._call import is_about_another_rank
 from ..run._environment import rank_variables
 from ..run._process_groups import start_thread
+from ._groups import remove_groups
 from ._settings import Resources
 from ._worker import BaseHorovodWorker, gpu_variables
 
@@ -87,13 +88,13 @@ class StaticWorkers:
         """Kills the actors and frees their resources. A second call does nothing."""
         self.end_reason = self.end_reason or reason
         actors, self._actors = self._actors, []
-        group, self._own_group = self._own_group, None
         if not ray.is_initialized():  # They have ended, and any call would start a new cluster.
             return
         for actor in actors:
             ray.kill(actor)
-        if group is not None:
-            ray.util.remove_placement_group(group)
+        if group := self._own_group:
+            remove_groups([group])
+            self._own_group = None
 
     def close(self) -> None:
         """Ends the actors, and returns when no thread uses Ray any more."""

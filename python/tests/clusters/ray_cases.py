@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy  # n
 
 from hvcore import UsageError  # noqa: E402
 from hvcore.ray import ElasticRayExecutor, RayExecutor, ray_logger  # noqa: E402
+from hvcore.ray._groups import remove_groups  # noqa: E402
 from hvcore.run import RankError  # noqa: E402
 
 
@@ -109,6 +111,15 @@ def test_a_job_that_does_not_fit():
         executor.run(ranks.describe)
     with pytest.raises(TimeoutError, match=r"needs 3 slots .* has 2"):
         RayExecutor(min_workers=3, use_gpu=True, gpus_per_worker=2, elastic_timeout=0.1).start()
+
+
+def test_no_cpu_is_lost_with_a_group_that_ray_is_still_placing():
+    """With Ray's own remove_placement_group, several of these groups would keep their CPUs."""
+    for index in range(200):
+        group = ray.util.placement_group([{"CPU": 0.01}])
+        time.sleep(index * 1e-5)
+        remove_groups([group])
+    await_true(lambda: ray.available_resources()["CPU"] == 4)
 
 
 def test_a_static_job_on_two_hosts():
