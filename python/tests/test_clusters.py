@@ -12,7 +12,7 @@ ON_HOSTS = HERE.parents[1] / "scripts/on-hosts"
 def test_on_a_cluster(cases):
     if subprocess.run([ON_HOSTS, "true"], check=False).returncode == 77:
         pytest.skip("no network namespaces")
-    # The cases share one cluster, so those after a failure may wait for what it has left behind.
+    # The cases share one cluster. A failed case may leave CPUs reserved, which later ones wait for.
     options = ["--verbose", "--exitfirst", "--timeout=100", "--basetemp=/run/pytest"]
     pytest_ = [PYTHON, "-m", "pytest", *options, HERE / "clusters" / cases]
     run(ON_HOSTS, HERE / "clusters/isolated", *pytest_)

@@ -105,10 +105,14 @@ class RayExecutor:
             **executable_kwargs or {},
         )
         variables = self.settings.variables(extra_env_vars)
-        if self._limits is None:
-            self._started = self._start_static(variables)
-        else:
-            self._started = self._start_elastic(self._limits, variables)
+        try:
+            if self._limits is None:
+                self._start_static(variables)
+            else:
+                self._start_elastic(self._limits, variables)
+        except BaseException:
+            self.shutdown()
+            raise
 
     def run(
         self,
@@ -147,36 +151,30 @@ class RayExecutor:
         return result
 
     def shutdown(self) -> None:
-        """Ends the workers and frees their resources. `start` may then be called again."""
-        started, self._started = self._started, None
-        if started is not None:
-            started.close()
+        """Ends the workers and frees their resources. `start` may then be called again.
 
-    def _start_static(self, variables: dict[str, str]) -> StaticWorkers:
+        If it is interrupted, a second call does the rest.
+        """
+        if started := self._started:
+            started.close()
+            self._started = None
+
+    def _start_static(self, variables: dict[str, str]) -> None:
         if len(self._placements) != 1:
             raise UsageError("give exactly one of num_workers, num_hosts and min_workers")
-        workers = StaticWorkers()
-        try:
-            timeout = self.settings.placement_group_timeout_s
-            workers.place(self._placements[0], self._resources, variables, timeout)
-            workers.build(self._make_executable)
-        except BaseException:
-            workers.close()
-            raise
-        return workers
+        timeout = self.settings.placement_group_timeout_s
+        workers = self._started = StaticWorkers()
+        workers.place(self._placements[0], self._resources, variables, timeout)
+        workers.build(self._make_executable)
 
-    def _start_elastic(self, limits: Limits, variables: dict[str, str]) -> ElasticWorkers:
+    def _start_elastic(self, limits: Limits, variables: dict[str, str]) -> None:
         discovery = None if self._overrides_discovery else self.settings.discovery
         if discovery is None and not self._overrides_discovery:
             raise UsageError("override_discovery=False needs settings.discovery")
         timeout = self.settings.placement_group_timeout_s
         workers = ElasticWorkers(limits, self._resources, discovery, variables, timeout)
-        try:
-            workers.reserve()
-        except BaseException:
-            workers.close()
-            raise
-        return workers
+        self._started = workers
+        workers.reserve()
 
     def _static_workers(self, method: str) -> StaticWorkers:
         if self._started is None:

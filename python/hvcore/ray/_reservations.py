@@ -1,5 +1,6 @@
 """Reserves the slots of an elastic job, with a placement group for each."""
 
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,10 +32,11 @@ class _Reservation:
 
 
 class Reservations:
-    """The slots that Ray has granted to a job, and the requests for more. It is not thread-safe.
+    """The slots that Ray has granted to a job, and the requests for more.
 
     A placement group cannot change its size, so each has one bundle. With `may_add_nodes`, some
-    requests name no host. Ray's autoscaler adds nodes for those.
+    requests name no host. Ray's autoscaler adds nodes for those. Any thread may call release(),
+    but the other methods belong to one thread at a time.
     """
 
     def __init__(self, resources: Resources, limits: Limits, may_add_nodes: bool) -> None:
@@ -43,6 +45,7 @@ class Reservations:
         self._autoscaling_target = (limits.max_size or limits.min_size) if may_add_nodes else 0
         self._held: dict[Slot, _Reservation] = {}
         self._pending: dict[PlacementGroup, _Request] = {}
+        self._lock = threading.Lock()
         # update() sets these.
         self._permitted: Sequence[Slot] = ()
         self._addresses: dict[str, str] = {}  # This has the live nodes, by their ids.
@@ -66,27 +69,23 @@ class Reservations:
         It keeps the `occupied` ones, because removing a placement group kills its actor. If it
         changes its requests, it waits for Ray's answers, which may take a few seconds.
         """
-        self._permitted = permitted
-        self._addresses = {
-            node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]
-        }
-        self._free_unwanted(occupied)
-        for group in list(self._pending):
-            self._collect(group)
-        if Counter(self._pending.values()) != Counter(self._standing_requests(hosts)):
-            self._withdraw_requests()
-            # Ray would spread the slots over the nodes, so the job first tries to fill each node.
-            self._request(_Request(host) for host, _ in self._spare()[: self._missing()])
-            self._withdraw_requests()
-            self._request(self._standing_requests(hosts))
-            for group in await_answers(self._pending):
+        with self._lock:
+            self._permitted = permitted
+            self._addresses = {
+                node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]
+            }
+            self._free_unwanted(occupied)
+            for group in list(self._pending):
                 self._collect(group)
+            if Counter(self._pending.values()) != Counter(self._standing_requests(hosts)):
+                self._renew_requests(hosts)
 
     def release(self) -> None:
         """Frees all slots and withdraws all requests. If it is interrupted, call it again."""
-        remove_groups(self._pending)  # Ray would otherwise grant them the slots that come free.
-        remove_groups(self.groups)
-        self._pending, self._held = {}, {}
+        with self._lock:
+            remove_groups(self._pending)  # These go first, or Ray would grant them the freed slots.
+            remove_groups(self.groups)
+            self._pending, self._held = {}, {}
 
     def _spare(self) -> list[Slot]:
         return [slot for slot in self._permitted if slot not in self._held]
@@ -114,11 +113,20 @@ class Reservations:
         alive = [slot for slot, each in self._held.items() if each.node_id in self._addresses]
         usable = sorted(set(alive).intersection(self._permitted), key=lambda s: s not in occupied)
         kept = set(alive).intersection(occupied).union(usable[: self._max_size])
-        unwanted = [self._held.pop(slot) for slot in set(self._held) - kept]
-        remove_groups(each.group for each in unwanted)
+        remove_groups(each.group for slot, each in self._held.items() if slot not in kept)
+        self._held = {slot: each for slot, each in self._held.items() if slot in kept}
+
+    def _renew_requests(self, hosts: Mapping[str, int]) -> None:
+        self._withdraw_requests()
+        # Ray would spread the slots over the nodes, so the job first tries to fill each node.
+        self._request(_Request(host) for host, _ in self._spare()[: self._missing()])
+        self._withdraw_requests()
+        self._request(self._standing_requests(hosts))
+        for group in await_answers(self._pending):
+            self._collect(group)
 
     def _request(self, requests: Iterable[_Request]) -> None:
-        if ray.is_initialized():  # Otherwise a call would start a new cluster.
+        if ray.is_initialized():  # Otherwise, making a group would start a new cluster.
             for request in requests:
                 self._pending[self._make_group(request)] = request
 
@@ -140,8 +148,11 @@ class Reservations:
         )
 
     def _collect(self, group: PlacementGroup) -> None:
-        """If Ray has placed the group, makes a slot of it, or removes it if the job has no use."""
+        """Makes a slot of the group if Ray has placed it, or removes it if it is not needed."""
         table = ray.util.placement_group_table(group)
+        if not table:  # The group belonged to a cluster that has been shut down.
+            del self._pending[group]
+            return
         if table["state"] != "CREATED":
             return
         node_id = table["bundles_to_node_id"][0]

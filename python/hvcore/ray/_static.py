@@ -91,7 +91,8 @@ class StaticWorkers:
         if not ray.is_initialized():  # They have ended, and any call would start a new cluster.
             return
         for actor in actors:
-            ray.kill(actor)
+            with suppress(ValueError):  # The actor belonged to a cluster that has been shut down.
+                ray.kill(actor)
         if group := self._own_group:
             remove_groups([group])
             self._own_group = None

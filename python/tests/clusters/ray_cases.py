@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import rank_functions as ranks
@@ -25,7 +26,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy  # n
 
 from hvcore import UsageError  # noqa: E402
 from hvcore.ray import ElasticRayExecutor, RayExecutor, ray_logger  # noqa: E402
-from hvcore.ray._groups import remove_groups  # noqa: E402
+from hvcore.ray._groups import Attempts, remove_groups  # noqa: E402
 from hvcore.run import RankError  # noqa: E402
 
 
@@ -120,6 +121,38 @@ def test_no_cpu_is_lost_with_a_group_that_ray_is_still_placing():
         time.sleep(index * 1e-5)
         remove_groups([group])
     await_true(lambda: ray.available_resources()["CPU"] == 4)
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        # Each entry is a time, and the state and the count of attempts that Ray shows then.
+        [(0, "PENDING", 2), (0.5, "PENDING", 3), (0.51, "PREPARED", 3), (0.52, "CREATED", 3)],
+        [(0, "PENDING", 2), (0.5, "PENDING", 3), (1, "PREPARED", 3), (1.01, "CREATED", 3)],
+        [(0, "PENDING", 2), (0.9, "PENDING", 2), (1, "PENDING", 3), (1.11, "PENDING", 3)],
+        [(0, "PENDING", 0), (0.1, "PENDING", 1), (0.9, "PENDING", 1), (1, "CREATED", 2)],
+    ],
+)
+def test_an_attempt_in_progress_is_no_refusal(history):
+    attempts, answers = Attempts(), []
+    for now, state, count in history:
+        # Ray goes on showing the outcome of the previous attempt.
+        stats = {"scheduling_state": "NO_RESOURCES", "scheduling_attempt": count}
+        answers.append(attempts.have_answer({"state": state, "stats": stats}, now))
+    assert answers == [False, False, False, True]
+
+
+@pytest.mark.parametrize("size", [{"num_workers": 1}, {"min_workers": 1}])
+def test_a_second_shutdown_finishes_an_interrupted_one(size):
+    executor = RayExecutor(**size)
+    executor.start()
+    with (
+        mock.patch("ray.util.remove_placement_group", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt) as _kept_as_in_a_notebook,
+    ):
+        executor.shutdown()
+    executor.shutdown()
+    assert groups_in_state("CREATED") == []
 
 
 def test_a_static_job_on_two_hosts():
