@@ -85,7 +85,7 @@ class StaticWorkers:
         return [result for result, _ in pairs]
 
     def end(self, reason: str) -> None:
-        """Kills the actors and frees their resources. A second call does nothing."""
+        """Kills the actors and frees their resources. If it is interrupted, call it again."""
         self.end_reason = self.end_reason or reason
         actors, self._actors = self._actors, []
         if not ray.is_initialized():  # They have ended, and any call would start a new cluster.
