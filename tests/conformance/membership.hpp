@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "conformance/adasum.hpp"
 #include "conformance/model.hpp"
 #include "conformance/reductions.hpp"
 #include "conformance/widening.hpp"

@@ -7,6 +7,9 @@
 #include <string>
 #include <utility>
 
+#include "conformance/adasum.hpp"
+#include "conformance/compression.hpp"
+#include "conformance/element_types.hpp"
 #include "conformance/matching.hpp"
 #include "conformance/membership.hpp"
 #include "conformance/memory.hpp"
@@ -16,6 +19,7 @@
 #include "conformance/reductions.hpp"
 #include "conformance/rooted.hpp"
 #include "conformance/scans.hpp"
+#include "conformance/sparse.hpp"
 #include "conformance/widening.hpp"
 
 namespace conformance {
