@@ -7,6 +7,8 @@ from . import functions as functions
 from . import mpi_ops as mpi_ops
 from . import optimizer as optimizer
 from . import sync_batch_norm as sync_batch_norm
+from ._async_movement import *  # noqa: F403
+from ._async_reductions import *  # noqa: F403
 from ._compression import Compression as Compression
 from ._differentiable import *  # noqa: F403
 from ._handles import *  # noqa: F403

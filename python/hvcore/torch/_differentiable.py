@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._horovod.ops import Average, Sum, call_name, chosen_op
 from .._horovod.world import ProcessSet, global_process_set, rank
-from . import _handles as start
+from . import _async_movement as movement
+from . import _async_reductions as reductions
 from ._compression import Compression, Compressor, core_compression
 from ._handles import synchronize
 
@@ -70,7 +71,7 @@ def allreduce(
     reduction = chosen_op(op, average), prescale_factor, postscale_factor, process_set
     call = call_name("allreduce", name), *reduction, core_compression(compression)
     return _apply(
-        lambda own: synchronize(start.compressed_allreduce_async(own, *call)),
+        lambda own: synchronize(reductions.compressed_allreduce_async(own, *call)),
         lambda back: [allreduce(back[0], None, _gradient_name(name), Compression.none, *reduction)],
         [tensor],
         compression,
@@ -91,7 +92,7 @@ def grouped_allreduce(
     reduction = chosen_op(op, average), prescale_factor, postscale_factor, process_set
     call = call_name("grouped_allreduce", name), *reduction, core_compression(compression)
     return _apply(
-        lambda own: synchronize(start.compressed_allreduce_async(own, *call)),
+        lambda own: synchronize(reductions.compressed_allreduce_async(own, *call)),
         lambda back: grouped_allreduce(
             back, None, _gradient_name(name), Compression.none, *reduction
         ),
@@ -125,7 +126,7 @@ def allgather(
 ) -> Tensor:
     """Returns the rows of all ranks, in rank order. Their number may differ between ranks."""
     return _apply(
-        lambda own: [synchronize(start.allgather_async(own[0], name, process_set))],
+        lambda own: [synchronize(movement.allgather_async(own[0], name, process_set))],
         _allgather_backward([tensor], name, process_set),
         [tensor],
     )[0]
@@ -136,7 +137,7 @@ def grouped_allgather(
 ) -> list[Tensor]:
     """Returns the allgather of each tensor, all in one call."""
     return _apply(
-        lambda own: synchronize(start.grouped_allgather_async(own, name, process_set)),
+        lambda own: synchronize(movement.grouped_allgather_async(own, name, process_set)),
         _allgather_backward(tensors, name, process_set),
         tensors,
     )
@@ -155,7 +156,7 @@ def broadcast(
         return [average if rank() == root_rank else torch.zeros_like(average)]
 
     return _apply(
-        lambda own: [synchronize(start.broadcast_async(own[0], root_rank, name, process_set))],
+        lambda own: [synchronize(movement.broadcast_async(own[0], root_rank, name, process_set))],
         back,
         [tensor],
     )[0]
@@ -174,7 +175,7 @@ def alltoall(
     received: list[Tensor] = []
 
     def run(own: Sequence[Tensor]) -> list[Tensor]:
-        output, counts = synchronize(start.alltoall_async(own[0], splits, name, process_set))
+        output, counts = synchronize(movement.alltoall_async(own[0], splits, name, process_set))
         received.append(counts)
         return [output]
 
@@ -212,7 +213,7 @@ def reducescatter(
     """Reduces `tensor` over all ranks, and returns this rank's share of its rows."""
     reduction = op, process_set, prescale_factor, postscale_factor
     return _apply(
-        lambda own: [synchronize(start.reducescatter_async(own[0], name, *reduction))],
+        lambda own: [synchronize(reductions.reducescatter_async(own[0], name, *reduction))],
         _reducescatter_backward(name, op, process_set, prescale_factor * postscale_factor),
         [tensor],
         compression,
@@ -231,7 +232,7 @@ def grouped_reducescatter(
     """Returns the reducescatter of each tensor, all in one call."""
     reduction = op, process_set, prescale_factor, postscale_factor
     return _apply(
-        lambda own: synchronize(start.grouped_reducescatter_async(own, name, *reduction)),
+        lambda own: synchronize(reductions.grouped_reducescatter_async(own, name, *reduction)),
         _reducescatter_backward(name, op, process_set, prescale_factor * postscale_factor),
         tensors,
         compression,

@@ -9,8 +9,8 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._horovod.ops import call_name, reduce_op
 from .._horovod.world import ProcessSet
+from ._async_reductions import sparse_allreduce_async
 from ._compression import Compressor, core_compression
-from ._handles import sparse_allreduce_async
 
 Wait = Callable[[], None]
 """Waits for a reduction, and puts its result in place."""

@@ -16,7 +16,8 @@ from .._errors import MismatchError
 from .._horovod.outline import Outline, find_misfit
 from .._horovod.world import ProcessSet
 from . import _pickling as pickling
-from ._handles import broadcast_async_, synchronize
+from ._async_movement import broadcast_async_
+from ._handles import synchronize
 from ._pickling import Path
 from ._views import may_overlap, view_key
 

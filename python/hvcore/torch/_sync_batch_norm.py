@@ -10,7 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .._errors import UsageError
 from .._horovod.ops import Sum
 from .._horovod.world import size
-from ._handles import allgather_async, allreduce_async, synchronize
+from ._async_movement import allgather_async
+from ._async_reductions import allreduce_async
+from ._handles import synchronize
 
 
 def _sum_by_channel(values: Tensor) -> Tensor:
