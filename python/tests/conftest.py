@@ -1,6 +1,10 @@
 import os
 import signal
 
+import pytest
+
+pytest.register_assert_rewrite("torch_optimizer_support")
+
 # The tests in ranks/ are collective; test_on_ranks.py runs them on every rank of a job.
 collect_ignore = [] if "HVCORE_RANK" in os.environ else ["ranks"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every rank would compile its framework again.

@@ -1,4 +1,4 @@
-"""Runs the suite in ranks/test_keras.py with each Keras and each backend."""
+"""Runs ranks/test_keras_*.py with each Keras and each backend."""
 
 import os
 import re
@@ -17,7 +17,9 @@ CONFIGURATIONS = {
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_suite(name):
     ranks = 3 if name == "keras_3_on_torch" else 2
-    command = [PYTHON, "-m", "pytest", "-qx", HERE / "ranks/test_keras.py"]
+    # The elastic tests come last, because they shrink the world.
+    files = sorted(HERE.glob("ranks/test_keras_*.py"), key=lambda f: ("elastic" in f.name, f))
+    command = [PYTHON, "-m", "pytest", "-qx", *files]
     done = hvrun(ranks, *command, env=os.environ | CONFIGURATIONS[name])
     assert done.stdout.count(" passed") == ranks
     assert not re.search(r"\d+ (skipped|xfailed)", done.stdout), done.stdout

@@ -9,72 +9,32 @@ import math
 import pickle
 import threading
 import warnings
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn, optim
 from torch.testing import assert_close
+from torch_optimizer_support import (
+    ALONE,
+    RANK,
+    SHARED,
+    SIZE,
+    STEPS,
+    assert_equal_on_all_ranks,
+    assert_like_one_process,
+    batch,
+    loss_of,
+    network,
+    settled,
+    sgd,
+    train,
+    warning_filters,
+)
 
-import hvcore
 import hvcore.torch as hvd
 from hvcore.torch.optimizer import DistributedOptimizer
 
-torch.set_num_threads(1)
-hvd.init()
-RANK, SIZE = hvd.rank(), hvd.size()
-STEPS = range(5)
-ALONE = SimpleNamespace(rows=slice(None), wrap=lambda optimizer, **_: optimizer)
-SHARED = SimpleNamespace(rows=slice(RANK, None, SIZE), wrap=DistributedOptimizer)
-
-pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler", "error:.*skip_synchronize")
-
-
-def network(outputs=1, dtype=torch.float64):
-    torch.manual_seed(outputs)
-    return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, outputs)).to(dtype)
-
-
-def batch(job, step):
-    generator = torch.Generator().manual_seed(step)
-    return torch.randn(6, 4, generator=generator, dtype=torch.float64)[job.rows]
-
-
-def loss_of(model, job, step):
-    return (model(batch(job, step).to(model[0].weight.dtype)) - 1).square().mean()
-
-
-def sgd(model):
-    return optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
-
-
-def train(model, optimizer, job, steps=STEPS):
-    for step in steps:
-        optimizer.zero_grad()
-        loss_of(model, job, step).backward()
-        optimizer.step()
-    return model
-
-
-def assert_equal_on_all_ranks(model):
-    weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
-    assert hvd.allgather_object(weights) == [weights] * SIZE
-
-
-def assert_like_one_process(run, tolerance=1e-9):
-    got = run(SHARED)
-    assert_equal_on_all_ranks(got)
-    assert_close(got.state_dict(), run(ALONE).state_dict(), rtol=0, atol=tolerance)
-
-
-def settled(**options):
-    """Returns a model, and an optimizer that reduces its gradients during the backward pass."""
-    model = network()
-    optimizer = DistributedOptimizer(sgd(model), model.named_parameters(), **options)
-    train(model, optimizer, SHARED, range(2))
-    optimizer.zero_grad()
-    return model, optimizer
+pytestmark = warning_filters
 
 
 @pytest.mark.parametrize("groups", [None, 2])
@@ -427,68 +387,6 @@ def test_a_step_after_synchronize_warns_and_does_not_sum_twice():
     assert weight.item() == -SIZE
 
 
-def clip_on_one_rank(model, _):
-    if RANK == 1:
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-
-
-def replace_a_gradient(model, _):
-    model[0].bias.grad = model[0].bias.grad.sign()
-
-
-def add_a_pass_on_one_rank(model, _):
-    if RANK == 0:
-        loss_of(model, SHARED, 1).backward()
-
-
-def discard_on_one_rank(_, optimizer):
-    if RANK == 0:
-        optimizer.zero_grad()
-
-
-@pytest.mark.parametrize(
-    ("mistake", "error", "advice"),
-    [
-        (clip_on_one_rank, ValueError, r"'0.bias' was changed.*call optimizer.synchronize\(\)"),
-        (replace_a_gradient, ValueError, r"'0.bias' was changed"),
-        (add_a_pass_on_one_rank, AssertionError, "raise backward_passes_per_step"),
-        (discard_on_one_rank, ValueError, "discard it on all ranks"),
-    ],
-)
-def test_all_ranks_refuse_a_step_that_cannot_be_right(mistake, error, advice):
-    def run(job):
-        if job is ALONE:
-            model = network()
-            return train(model, sgd(model), job)
-        model, optimizer = settled()
-        loss_of(model, job, 0).backward()
-        mistake(model, optimizer)
-        with pytest.raises(error, match=advice):
-            optimizer.step()
-        return train(model, optimizer, job, STEPS[2:])
-
-    assert_like_one_process(run)
-
-
-def test_clipping_without_synchronize_is_refused_in_the_first_step():
-    model = network()
-    optimizer = DistributedOptimizer(sgd(model))
-    loss_of(model, SHARED, 0).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1e9)
-    with pytest.raises(ValueError, match="synchronize"):
-        optimizer.step()
-
-
-def test_a_change_through_data_on_one_rank_is_refused_in_the_first_step():
-    model = network()
-    optimizer = DistributedOptimizer(sgd(model))
-    loss_of(model, SHARED, 0).backward()
-    if RANK == 1:
-        model[0].weight.grad.data.clamp_(-1e-6, 1e-6)
-    with pytest.raises(hvcore.UsageError, match="changed after backward"):
-        optimizer.step()
-
-
 def test_training_goes_on_after_a_join_that_follows_a_backward_pass():
     model, reference = network(), network()
     optimizer, plain = DistributedOptimizer(sgd(model)), sgd(reference)
@@ -511,78 +409,3 @@ def test_join_gives_every_rank_the_weights_and_the_momentum_of_the_last():
     if RANK == 1:
         assert_close(model.state_dict(), expected)
     assert_equal_on_all_ranks(train(model, optimizer, SHARED))
-
-
-def test_different_learning_rates_are_refused():
-    model = network()
-    optimizer = DistributedOptimizer(optim.SGD(model.parameters(), 0.1 if RANK else 0.2))
-    with pytest.raises(hvcore.MismatchError, match=r"learning rates, and this one has \[0\.[12]"):
-        train(model, optimizer, SHARED)
-
-
-def test_different_loss_scales_are_refused():
-    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=2 if RANK else 4)
-    optimizer = DistributedOptimizer(sgd(model))
-    scaler.scale(loss_of(model, SHARED, 0)).backward()
-    with pytest.raises(hvcore.MismatchError, match="loss scales"):
-        scaler.step(optimizer)
-
-
-def test_a_short_last_window_cannot_skip_its_reduction():
-    model = network()
-    optimizer = DistributedOptimizer(sgd(model), backward_passes_per_step=3)
-    loss_of(model, SHARED, 0).backward()
-    with pytest.raises(hvcore.UsageError, match="not been reduced"), optimizer.skip_synchronize():
-        optimizer.step()
-
-
-def test_a_step_on_this_ranks_own_gradients_is_refused():
-    model = network()
-    plain = sgd(model)
-    optimizer = DistributedOptimizer(plain)
-    loss_of(model, SHARED, 0).backward()
-    refused = partial(pytest.raises, ValueError, match="have not been reduced")
-    with refused():
-        plain.step()
-    with refused(), optimizer.skip_synchronize():
-        optimizer.step()
-    optimizer.synchronize()
-    plain.step()
-    assert_equal_on_all_ranks(model)
-
-
-def test_an_optimizer_that_holds_another_works_only_through_step():
-    class Outer(optim.Optimizer):
-        def __init__(self, inner):
-            super().__init__(inner.param_groups, {})
-            self.inner = inner
-
-        def step(self):
-            self.inner.step()
-
-    def run(job):
-        model = network()
-        optimizer = job.wrap(Outer(sgd(model)))
-        if job is SHARED:
-            loss_of(model, job, 0).backward()
-            with pytest.raises(ValueError, match="have not been reduced"):
-                optimizer.inner.step()
-        return train(model, optimizer, job)
-
-    assert_like_one_process(run)
-
-
-def test_an_optimizer_that_is_made_during_a_reduction_is_refused():
-    model, first = settled()
-    loss_of(model, SHARED, 0).backward()
-    with pytest.raises(ValueError, match="before backward"):
-        DistributedOptimizer(sgd(model)).step()
-    first.synchronize()
-
-
-@pytest.mark.parametrize("sizes", [(1, 1), (1, 2)])
-def test_ranks_that_step_different_optimizers_get_an_error(sizes):
-    lists = [[nn.Parameter(torch.zeros(1)) for _ in range(size)] for size in sizes]
-    optimizers = [DistributedOptimizer(optim.SGD(each, 1)) for each in lists]
-    with pytest.raises(hvcore.MismatchError, match="in the same order"):
-        optimizers[RANK % 2].step()
